@@ -1,5 +1,6 @@
 """Importing this registers torch's adaptive softmax as the head `torch_adaptive`, to be trained as a peer."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,8 +17,15 @@ class TorchAdaptive(Head):
     def __init__(self, dim: int, corpus: Corpus, options: AdaptiveOptions) -> None:
         super().__init__(dim, corpus, options)
         self.register_buffer("ranks", torch.tensor(corpus.ranks))
-        cutoffs = options.cutoffs or cheapest_cutoffs(corpus.unigram[corpus.by_frequency])
+        unigram = corpus.unigram[corpus.by_frequency]
+        cutoffs = options.cutoffs or cheapest_cutoffs(unigram)
         self.peer = nn.AdaptiveLogSoftmaxWithLoss(dim, self.vocab_size, cutoffs, options.shrink, head_bias=True)
+        # Its first softmax can start as the unigram model, as lmtrain's heads do. Its tails have no biases.
+        frequent, *clusters = np.split(unigram, cutoffs)
+        with torch.no_grad():
+            self.peer.head.bias.copy_(torch.from_numpy(np.log([*frequent, *map(np.sum, clusters)])))
+            for layer in (self.peer.head, *(last for _, last in self.peer.tail)):  # type: ignore[misc]
+                layer.weight.zero_()
 
     def compute_log_prob(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
         return self.peer(hidden, self.ranks[target]).output
