@@ -7,12 +7,15 @@ from lmtrain.config.encoders import ENCODERS
 from lmtrain.config.heads import HEADS
 from lmtrain.config.inputs import INPUTS
 from lmtrain.config.schema import Architecture
+from lmtrain.copying import pointer
+from lmtrain.copying.mixture import CopyMixture
+from lmtrain.copying.window import Window, log_attention
 from lmtrain.corpus import Corpus
 from lmtrain.encoders.base import Encoder, State
-from lmtrain.encoders.dropout import dropout
 from lmtrain.errors import InputError
 from lmtrain.heads.base import Head
 from lmtrain.inputs.base import Input
+from lmtrain.numerics.transfer import on_host, upload
 from lmtrain.sparse.table import Table, sharding
 
 
@@ -50,6 +53,15 @@ class LanguageModel(nn.Module):
             _require_table(self.head, f"head {head.name}")
         if architecture.tie:
             self.head.tie_weights(self.embedding.tied_weights())
+        if self.embedding._history and not self.is_causal:
+            raise InputError("word n-grams would show a two-sided encoder its target: set input.word_order=1")
+        size = architecture.copy_window
+        self.pointer = pointer.Pointer(self.encoder.dim, size) if size else None
+
+    @property
+    def output(self) -> Head | CopyMixture:
+        """The model's distribution, which takes the hidden states of `for_output`."""
+        return CopyMixture(self.head, self.pointer.size) if self.pointer else self.head
 
     @property
     def device(self) -> torch.device:
@@ -64,11 +76,45 @@ class LanguageModel(nn.Module):
         tables = ((name, part) for name, part in self.named_modules() if isinstance(part, Table) and part.is_sharded)
         return {name: table.rows for prefix, table in tables for name, _ in table.named_parameters(prefix)}
 
+    def parameter_count(self) -> int:
+        """Over all ranks."""
+        rows = self.sharded_rows()
+        named = self.named_parameters()
+        return sum(rows[name] * param.shape[1:].numel() if name in rows else param.numel() for name, param in named)
+
+    def aliases(self) -> dict[str, str]:
+        """Each later name of a tied parameter, with its first."""
+        first = {param: name for name, param in self.named_parameters()}
+        named = self.named_parameters(remove_duplicate=False)
+        return {name: first[param] for name, param in named if name != first[param]}
+
     def sharded_names(self) -> set[str]:
         return set(self.sharded_rows())
 
     def forward(self, inputs: Tensor, state: State = ()) -> tuple[Tensor, State]:
         """Hidden states [B, T, dim] for ids [B, T], and the detached state that continues the text."""
-        rate, training = self.encoder.options.dropout, self.encoder.training
-        hidden, state = self.encoder(dropout(self.embedding(inputs), rate, training), state)
-        return dropout(hidden, rate, training), tuple(part.detach() for part in state)
+        hidden, _, state = self.read(inputs, state)
+        return hidden, state
+
+    def for_output(self, inputs: Tensor, state: State = ()) -> tuple[Tensor, State]:
+        hidden, window, state = self.read(inputs, state)
+        return hidden if window is None else torch.cat([hidden, log_attention(window)], 2), state
+
+    def read(self, inputs: Tensor, state: State) -> tuple[Tensor, Window | None, State]:
+        """`forward`, with what can be copied. The state is the input's, then the pointer's, then the encoder's."""
+        history, encoder, window = self.embedding._history, self.encoder, None
+        first, second = bool(history), bool(history) + (self.pointer.state_size if self.pointer else 0)
+        before, copied, state = state[:first], state[first:second], state[second:]
+        embedded = encoder._drop_words(self.embedding(inputs, *before), inputs)
+        hidden, state = encoder(encoder._drop(embedded), state)
+        hidden = encoder._drop(hidden)
+        if self.pointer:
+            window, copied = self.pointer(hidden, inputs[:, : hidden.shape[1]], copied)
+        if history:  # uploaded anew, so that the host keeps a copy to hash
+            before = (upload(torch.cat([*map(on_host, before), on_host(inputs)], 1)[:, -history:], inputs.device),)
+        return hidden, window, (*before, *(part.detach() for part in (*copied, *state)))
+
+    def summed_loss(self, hidden: Tensor, window: Window | None, targets: Tensor, context: Tensor) -> Tensor:
+        if window is None:
+            return self.head(hidden, targets, context=context, reduction="sum")
+        return pointer.summed_loss(self.head, hidden, window, targets, context)

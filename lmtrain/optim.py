@@ -31,6 +31,8 @@ class RowAdam(torch.optim.Optimizer):
         rowwise: keep one second moment for each row of a matrix, which nearly halves the optimizer's memory.
     """
 
+    _saved_tensors: tuple[str, ...] = ("exp_avg", "exp_avg_sq")
+
     def __init__(
         self,
         params: ParamsT,
@@ -65,7 +67,7 @@ class RowAdam(torch.optim.Optimizer):
                 loss = closure()
         groups = {param: group for group in self.param_groups for param in group["params"] if param.grad is not None}
         for param in groups:
-            _require_fit(self.state.get(param), param)
+            _require_fit(self.state.get(param), param, self._needs_second_moment(groups[param]))
         gradients, scale = inspect_gradients(list(groups), self._repeating, norms=self.max_grad_norm is not None), 1.0
         if self.max_grad_norm is not None and groups:
             measures = [(group, gradients[param].measure) for param, group in groups.items()]
@@ -86,13 +88,20 @@ class RowAdam(torch.optim.Optimizer):
         flat = [gradient.reshape(-1).to(moment_dtype(gradient)) for _, gradient in gradients]
         return float(sum(torch.dot(values, values) for values in flat))
 
-    def _update(self, group: dict[str, Any], param: Tensor, rows: Tensor | None, grad: Tensor, scale: float) -> None:
+    def _needs_second_moment(self, group: dict[str, Any]) -> bool:
+        return True
+
+    def _state_of(self, group: dict[str, Any], param: Tensor) -> dict[str, Any]:
         state = self.state[param]
         if not state:
-            dtype = moment_dtype(param)
-            second_shape = (len(param), 1) if group["rowwise"] and param.dim() == 2 else param.shape
             state["step"] = 0
-            state["exp_avg_sq"] = param.new_zeros(second_shape, dtype=dtype)
+            if self._needs_second_moment(group):
+                shape = (len(param), 1) if group["rowwise"] and param.dim() == 2 else param.shape
+                state["exp_avg_sq"] = param.new_zeros(shape, dtype=moment_dtype(param))
+        return state
+
+    def _update(self, group: dict[str, Any], param: Tensor, rows: Tensor | None, grad: Tensor, scale: float) -> None:
+        state = self._state_of(group, param)
         state["step"] += 1
         lr, (beta1, beta2) = float(group["lr"]), group["betas"]
         if beta1 and "exp_avg" not in state:
@@ -105,24 +114,24 @@ class RowAdam(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # The base class would round the moments to their parameter's dtype, and checks no shape.
         keys = (key for group in state_dict["param_groups"] for key in group["params"])
-        params, loaded = (param for group in self.param_groups for param in group["params"]), {}
-        for key, param in zip(keys, params, strict=False):  # the base class refuses groups of other sizes
+        params, loaded = ((group, param) for group in self.param_groups for param in group["params"]), {}
+        for key, (group, param) in zip(keys, params, strict=False):  # the base class refuses groups of other sizes
             if saved := state_dict["state"].get(key):
                 loaded[param] = {"step": int(saved.get("step", -1))} | {
                     name: saved[name].to(param.device, moment_dtype(param), copy=True).contiguous()
-                    for name in ("exp_avg", "exp_avg_sq")
+                    for name in self._saved_tensors
                     if name in saved
                 }
-                _require_fit(loaded[param], param)
+                _require_fit(loaded[param], param, self._needs_second_moment(group))
         super().load_state_dict({**state_dict, "state": {}})
         self.state.update(loaded)
 
 
-def _require_fit(state: dict[str, Any] | None, param: Tensor) -> None:
+def _require_fit(state: dict[str, Any] | None, param: Tensor, needs_second_moment: bool) -> None:
     """The kernels check no bounds, and anyone may have replaced the state or the parameter's data."""
     if not state:
         return
-    if "exp_avg_sq" not in state or state.get("step", -1) < 0:
+    if (needs_second_moment and "exp_avg_sq" not in state) or state.get("step", -1) < 0:
         raise InputError(f"RowAdam's state needs a step count and exp_avg_sq, but has {sorted(state)}")
     for name in state.keys() & {"exp_avg", "exp_avg_sq"}:
         moment = state[name]

@@ -89,9 +89,9 @@ def log_probs(name, head, hidden, context):
     return head.log_probs(hidden, context=context)  # a head from outside: its own float64 distribution is the reference
 
 
-def sampled_loss(name, a, target, negatives, q, target_q):
+def sampled_loss(name, k, a, target, negatives, q, target_q):
     """For one token with scores `a` [V]."""
-    k, misses = len(negatives), negatives != target
+    misses = negatives != target
     if name.endswith("importance"):
         return -torch.cat([a[[target]], (a[negatives] - (k * q).log())[misses]]).log_softmax(0)[0]
     if name == "nce":
@@ -118,10 +118,10 @@ def losses(name, head, hidden, target, context, drawn):
     if drawn is None:
         return -log_probs(name, head, hidden, context).gather(1, target[:, None])[:, 0]
     negatives, q, target_q = drawn
-    size, a = target_q.shape[1], scores(head, hidden, context)
+    k, size, a = head.options.negatives, target_q.shape[1], scores(head, hidden, context)
     return torch.stack(
         [
-            sampled_loss(name, a[i], int(target[i]), negatives[i // size], q[i // size], target_q.flatten()[i])
+            sampled_loss(name, k, a[i], int(target[i]), negatives[i // size], q[i // size], target_q.flatten()[i])
             for i in range(len(target))
         ]
     )

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from lmtrain.config.heads import AdaptiveOptions
 from lmtrain.corpus import Corpus
+from lmtrain.corpus.bands import cheapest_cutoffs
 from lmtrain.heads import Head, register_head
-from lmtrain.heads.adaptive import cheapest_cutoffs
 
 
 @register_head("torch_adaptive", AdaptiveOptions)

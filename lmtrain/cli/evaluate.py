@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from lmtrain.cli.arguments import Commands, add_ensemble, add_reading, positive, reading_keys
+from lmtrain.cli.arguments import Commands, add_ensemble, add_reading, natural, positive, reading_keys
 
 
 def add_parser(commands: Commands) -> None:
@@ -16,6 +16,8 @@ def add_parser(commands: Commands) -> None:
     text.add_argument("--split", choices=splits, default="valid", help="a split of the run's config (default: valid)")
     add_reading(parser, "the run's data.encoding")
     parser.add_argument("--batch-size", type=positive, default=32, help="affects speed and memory, not the result")
+    parser.add_argument("--context", type=natural, metavar="N", help="tokens read before a segment (default: 256)")
+    parser.add_argument("--stride", type=positive, metavar="N", help="tokens scored in a segment (default: 4096)")
     parser.add_argument("--ranks", action="store_true", help="add top-k accuracy and mean reciprocal rank")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=run)
@@ -25,6 +27,7 @@ def run(args: argparse.Namespace) -> None:
     from lmtrain.scoring.ensemble import Ensemble
 
     ensemble = Ensemble([args.model, *args.mix], args.ngram, reading_keys(args))
+    ensemble.cut_into(args.context, args.stride)
     text = ensemble.text(args.data, args.split.replace("validation", "valid"))
     ensemble.weigh(args.weights, args.valid, by_row=False)
     result = ensemble.evaluate(text, args.batch_size, args.ranks)

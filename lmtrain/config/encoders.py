@@ -35,6 +35,10 @@ class RecurrentOptions(EncoderOptions):
 
     layers: int = option(1, "recurrent layers", least=1)
     projection: int | None = option(None, "width of the embeddings and of the projected output", least=1)
+    skip: bool = option(False, "add the embeddings to the output")
+    weight_drop: float = option(0.0, "dropout on the recurrent weights, drawn once a batch", least=0, below=1)
+    locked_dropout: bool = option(False, "dropout keeps one mask along each sequence")
+    word_dropout: float = option(0.0, "share of the vocabulary whose embeddings a batch loses", least=0, below=1)
 
 
 @dataclass
@@ -43,6 +47,8 @@ class TransformerOptions(EncoderOptions):
 
     layers: int = option(4, "blocks", least=1)
     heads: int = option(4, "attention heads", least=1)
+    feedforward: int | None = option(None, "width inside each block's perceptron; else 4 × dim", least=1)
+    attention_dropout: float = option(0.0, "on the attention weights", least=0, below=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,9 +1,8 @@
 """The options of the built-in heads. They live apart from the heads so that they load without torch."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 
-from lmtrain.config.options import Options, option
+from lmtrain.config.options import BandOptions, Options, option
 from lmtrain.config.registry import Registry
 from lmtrain.errors import InputError
 
@@ -47,10 +46,16 @@ class HsmOptions(MaxentOptions):
 
 @dataclass
 class SampledOptions(MaxentOptions):
-    negatives: int = option(1024, "words drawn, with replacement, for each group", least=1)
+    negatives: int = option(1024, "words drawn for each group", least=1)
     groups: int = option(1, "parts of the batch that each get their own negatives", least=1)
     proposal: str = option("unigram", "what negatives are drawn from", choices=(*UNIGRAM_PROPOSALS, "bigram"))
     power: float = option(0.75, "exponent on the counts in the unigram proposal", least=0)
+    replacement: bool = option(True, "false draws distinct words, and importance sampling adds the batch's targets")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.proposal == "bigram" and not self.replacement:
+            raise InputError("replacement=false needs one distribution for all tokens, so not proposal=bigram")
 
 
 @dataclass
@@ -92,17 +97,8 @@ class HybridOptions(HsmOptions, NegativeSamplingOptions):
 
 
 @dataclass
-class AdaptiveOptions(HeadOptions):
+class AdaptiveOptions(BandOptions, HeadOptions):
     """Adaptive softmax: frequent words, then narrower and narrower clusters of rare ones."""
-
-    cutoffs: list[int] = option([], "frequency ranks at which clusters start; else the cheapest for the counts")
-    shrink: float = option(2.0, "each cluster is this many times narrower than the one before", least=1)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.cutoffs = [int(cutoff) for cutoff in self.cutoffs or ()]
-        if any(later <= earlier for earlier, later in pairwise([0, *self.cutoffs])):
-            raise InputError(f"cutoffs must be positive and increasing, not {self.cutoffs}")
 
 
 @dataclass

@@ -26,6 +26,7 @@ from lmtrain.files import read_text
 Layer = dict[str, dict[str, Any]]
 
 _BUILTIN = Path(__file__).parent.parent / "configs"
+_FOR_ANY_HEAD = ("copy_window",)
 _SOURCE_KEYS = ("dataset", "name", "revision", *SPLITS)
 
 
@@ -150,7 +151,7 @@ def _apply(merged: Layer, layer: Layer) -> None:
     for section, values in layer.items():
         current = merged.setdefault(section, {})
         if section in COMPONENTS and values.get("name") not in (None, current.get("name", SECTIONS[section]().name)):
-            current.clear()
+            current = merged[section] = {key: current[key] for key in _FOR_ANY_HEAD if key in current}
         if section == "data" and (values.get("train") or values.get("dataset")):
             for key in _SOURCE_KEYS:
                 current.pop(key, None)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from itertools import pairwise
 from typing import Any
 
 from lmtrain.errors import InputError, unknown
@@ -42,3 +43,15 @@ class Options:
                 raise InputError(f"{spec.name} must be below {limits['below']}, not {value}")
             if limits.get("choices") and value not in limits["choices"]:
                 raise InputError(f"{spec.name}: {unknown('value', str(value), limits['choices'])}")
+
+
+@dataclass
+class BandOptions(Options):
+    cutoffs: list[int] = option([], "frequency ranks at which clusters start; else the cheapest for the counts")
+    shrink: float = option(2.0, "each cluster is this many times narrower than the one before", least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.cutoffs = [int(cutoff) for cutoff in self.cutoffs or ()]
+        if any(later <= earlier for earlier, later in pairwise([0, *self.cutoffs])):
+            raise InputError(f"cutoffs must be positive and increasing, not {self.cutoffs}")

@@ -14,6 +14,8 @@ from lmtrain.errors import InputError
 PROFILERS = ("simple", "advanced", "pytorch")
 _DURATION = re.compile(r"(\d{1,6}:){0,3}\d{1,9}(\.\d+)?")
 COMPONENTS = {"input": INPUTS, "encoder": ENCODERS, "head": HEADS}
+OPTIMIZERS = ("adam", "muon", "sgd")
+DECAYS = ("none", "linear", "cosine", "inverse_sqrt")
 PRECISIONS = ("auto", "32", "32-true", "bf16", "bf16-mixed", "16", "16-mixed")
 
 
@@ -26,6 +28,7 @@ class RunConfig(Options):
 
 @dataclass
 class OptimConfig(Options):
+    name: str = option("adam", "muon is Muon on the encoder's matrices, and Adam on the rest", choices=OPTIMIZERS)
     lr: float = option(3e-3, "peak learning rate", above=0)
     embedding_lr_scale: float = option(1.0, "multiplies the rate of the input embeddings", least=0)
     head_lr_scale: float = option(1.0, "multiplies the rate of the head: tree nodes or output rows", least=0)
@@ -37,9 +40,25 @@ class OptimConfig(Options):
     rowwise: bool = option(False, "one second moment for each row of a table, not for each weight")
     maxent_lr: float = option(0.07, "peak rate of max-ent features", least=0)
     maxent_decay: float = option(0.0, "their decoupled weight decay, in the steps that touch them", least=0)
+    ngram_lr: float = option(0.01, "peak rate of the rows of hashed n-grams in input.name=features", least=0)
+    muon_lr: float = option(0.02, "peak rate of the encoder's matrices under Muon", least=0)
+    momentum: float = option(0.0, "Nesterov's, for sgd", least=0, below=1)
     warmup_steps: int = option(0, "steps of linear warm-up", least=0)
-    decay: str = option("none", "how the rate falls to zero", choices=("none", "linear", "cosine"))
-    decay_steps: int | None = option(None, "where it reaches zero; else after max_epochs, else at max_steps", least=1)
+    decay: str = option("none", "how the rate falls", choices=DECAYS)
+    decay_steps: int | None = option(None, "where it stops falling; else after max_epochs, else at max_steps", least=1)
+    hold: float = option(0.0, "share of those steps after warm-up that stay at the peak rate", least=0, below=1)
+    floor: float = option(0.0, "share of the peak rate to which it falls", least=0, below=1)
+    average_from: int | None = option(None, "from this step on, the model is the mean of its weights", least=1)
+    average_every: int = option(50, "steps between the weights that enter that mean", least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.momentum and self.name != "sgd":
+            raise InputError(f"momentum is for optim.name=sgd, not {self.name}: Adam's is optim.beta1")
+        if self.decay == "inverse_sqrt" and not self.warmup_steps:
+            raise InputError("decay=inverse_sqrt needs optim.warmup_steps, which sets how fast the rate falls")
+        if self.hold and self.decay not in ("linear", "cosine"):
+            raise InputError(f"hold needs optim.decay=linear or cosine, not {self.decay}")
 
 
 def _class_and_arguments(entry: Any, key: str) -> dict[str, Any]:
@@ -128,6 +147,7 @@ class EncoderChoice(Options):
 class HeadChoice(Options):
     name: str = option("hsm", "the head; changing it drops the old one's options")
     tie: bool = option(False, "share the input embeddings, in heads with a row for each word")
+    copy_window: int = option(0, "how many earlier tokens can be copied; 0 for none", least=0, below=8193)
 
 
 class Component(NamedTuple):
@@ -145,6 +165,7 @@ class Architecture(NamedTuple):
     seq_len: int
     shard_embeddings: bool
     shard_head: bool
+    copy_window: int = 0
 
 
 @dataclass
@@ -174,6 +195,7 @@ class Config:
             self.data.seq_len,
             self.trainer.shard_embeddings,
             self.trainer.shard_head,
+            self.head.copy_window,
         )
 
     def to_dict(self) -> dict[str, dict[str, Any]]:

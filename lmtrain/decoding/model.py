@@ -36,7 +36,7 @@ class Model:
 
     def __init__(self, network: Network) -> None:
         network.require_causal()
-        self._network, self._vocabulary, self._head = network, network.vocabulary, network.model.head
+        self._network, self._vocabulary, self._head = network, network.vocabulary, network.model.output
         self._device = network.model.device
 
     def score(self, sentences: Iterable[str], *, oov: str = "unk", oov_penalty: float = 0.0) -> list[float]:
@@ -119,7 +119,7 @@ class Model:
 
     def _advance(self, ids: list[int], context: Tensor, state: State) -> _Position:
         inputs = torch.tensor(ids, device=self._device)
-        hidden, state = self._network.model(inputs[None], state)
+        hidden, state = self._network.model.for_output(inputs[None], state)
         return _Position(hidden[0, -1], torch.cat([context, inputs])[-len(context) :], state)
 
     def _completions(self, typed: str) -> Tensor:

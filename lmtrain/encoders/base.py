@@ -32,6 +32,9 @@ class Encoder(nn.Module):
     def _drop(self, x: Tensor) -> Tensor:
         return dropout(x, self.options.dropout, self.training)
 
+    def _drop_words(self, x: Tensor, ids: Tensor) -> Tensor:
+        return x
+
 
 def with_history(x: Tensor, state: State, length: int) -> Tensor:
     """`x` after the `length` embeddings before it, which are zero at the start of a text."""

@@ -1,10 +1,16 @@
-"""LSTM and GRU."""
+"""LSTM and GRU, with the weight drop, locked dropout and word dropout of Merity, Keskar and Socher (2018)."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lmtrain.config.encoders import RecurrentOptions
 from lmtrain.encoders.base import Encoder, State
+from lmtrain.encoders.dropout import dropout
+
+_WORD_SLOTS = 1 << 14  # words this far apart are dropped together, so a mask's cost doesn't grow with the vocabulary
 
 
 class _Recurrent(Encoder):
@@ -20,16 +26,33 @@ class _Recurrent(Encoder):
         self.projection = nn.Linear(options.dim, self.dim, bias=False) if options.projection else nn.Identity()
 
     def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
-        carried = []  # for each layer, [B, 2 or 1, dim]: the LSTM's (h, c) or the GRU's h
+        embedded, carried = x, []  # for each layer, [B, 2 or 1, dim]: the LSTM's (h, c) or the GRU's h
         for index, layer in enumerate(self.layers):
             x, start = self._drop(x) if index else x, state[index] if state else None
             if self._must_leave_autocast(x.device.type):
                 with torch.autocast(x.device.type, enabled=False):
-                    x, last = self._run(layer, x.to(next(layer.parameters()).dtype), start)
+                    x, last = self._run(self._weight_dropped(layer), x.to(next(layer.parameters()).dtype), start)
             else:
-                x, last = self._run(layer, x, start)
+                x, last = self._run(self._weight_dropped(layer), x, start)
             carried.append(last)
-        return self.projection(x), tuple(carried)
+        x = self.projection(x)
+        return x + embedded if self.options.skip else x, tuple(carried)
+
+    def _drop(self, x: Tensor) -> Tensor:
+        if self.options.locked_dropout and self.training:
+            return x * super()._drop(torch.ones_like(x[:, :1]))
+        return super()._drop(x)
+
+    def _drop_words(self, x: Tensor, ids: Tensor) -> Tensor:
+        if not (self.options.word_dropout and self.training):
+            return x
+        return x * dropout(x.new_ones(_WORD_SLOTS), self.options.word_dropout, True)[ids % _WORD_SLOTS, None]
+
+    def _weight_dropped(self, layer: nn.Module) -> Callable[..., Any]:
+        if not (self.options.weight_drop and self.training):
+            return layer
+        dropped = {"weight_hh_l0": dropout(layer.get_parameter("weight_hh_l0"), self.options.weight_drop, True)}
+        return lambda *args: torch.func.functional_call(layer, dropped, args)
 
     def _must_leave_autocast(self, device: str) -> bool:
         if not torch.is_autocast_enabled(device):
@@ -40,14 +63,14 @@ class _Recurrent(Encoder):
         # so small gradients would underflow.
         return torch.get_autocast_dtype(device) != torch.float16
 
-    def _run(self, layer: nn.Module, x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _run(self, layer: Callable[..., Any], x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
 
 class Lstm(_Recurrent):
     cell = nn.LSTM
 
-    def _run(self, layer: nn.Module, x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _run(self, layer: Callable[..., Any], x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         start = None if state is None else state.to(x.dtype).transpose(0, 1).contiguous().split(1)
         x, last = layer(x, start)
         return x, torch.cat(last).transpose(0, 1)
@@ -56,6 +79,6 @@ class Lstm(_Recurrent):
 class Gru(_Recurrent):
     cell = nn.GRU
 
-    def _run(self, layer: nn.Module, x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _run(self, layer: Callable[..., Any], x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         x, last = layer(x, None if state is None else state.to(x.dtype).transpose(0, 1).contiguous())
         return x, last.transpose(0, 1)

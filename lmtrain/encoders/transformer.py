@@ -24,14 +24,16 @@ class _Block(nn.Module):
         dim, self.heads, self.p = options.dim, options.heads, options.dropout
         self.attention_norm, self.mlp_norm = nn.LayerNorm(dim), nn.LayerNorm(dim)
         self.qkv, self.attention_out = nn.Linear(dim, 3 * dim, bias=False), nn.Linear(dim, dim, bias=False)
-        self.mlp_in, self.mlp_out = nn.Linear(dim, 4 * dim, bias=False), nn.Linear(4 * dim, dim, bias=False)
+        inner, self.attention_p = options.feedforward or 4 * dim, options.attention_dropout
+        self.mlp_in, self.mlp_out = nn.Linear(dim, inner, bias=False), nn.Linear(inner, dim, bias=False)
         for branch_end in (self.attention_out, self.mlp_out):  # so that the branches don't drown the embeddings
             nn.init.normal_(branch_end.weight, std=0.02 / (2 * options.layers) ** 0.5)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(2, (3, self.heads, -1))
         q, k, v = qkv.permute(2, 0, 3, 1, 4)  # each [B, heads, T, dim / heads]
-        attended = F.scaled_dot_product_attention(_rotate(q, cos, sin), _rotate(k, cos, sin), v, is_causal=True)
+        q, k, p = _rotate(q, cos, sin), _rotate(k, cos, sin), self.attention_p if self.training else 0.0
+        attended = F.scaled_dot_product_attention(q, k, v, dropout_p=p, is_causal=True)
         x = x + dropout(self.attention_out(attended.transpose(1, 2).flatten(2)), self.p, self.training)
         return x + dropout(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)))), self.p, self.training)
 

@@ -18,40 +18,13 @@ from torch import Tensor, nn
 
 from lmtrain.config.heads import AdaptiveOptions
 from lmtrain.corpus import Corpus
-from lmtrain.corpus.counts import WordCounts
+from lmtrain.corpus.bands import BandWeights, band_cutoffs, band_width
 from lmtrain.distributed.ranks import sum_numbers
 from lmtrain.errors import InputError
 from lmtrain.heads.kernels import softmax, table_softmax
 from lmtrain.heads.ranked import RankedHead
 from lmtrain.numerics.transfer import upload
 from lmtrain.sparse.table import OutputTable, sharding_requested
-
-_NARROWEST = 8
-_CANDIDATES = 200
-
-
-def cheapest_cutoffs(probs: np.ndarray) -> list[int]:
-    """The cutoffs with the fewest expected logits a token, for probabilities in falling order."""
-    words = len(probs)
-    tails = min(max(1, round(math.log10(words)) - 2), 4)
-    points = np.unique(np.geomspace(1, words, _CANDIDATES).round().astype(int))
-    mass = np.cumsum(probs)[points - 1]
-    # A cluster from one point to a later one costs its size, as often as a token falls in it.
-    cluster_cost = np.where(points[:, None] < points, (mass - mass[:, None]) * (points - points[:, None]), np.inf)
-    cost, starts = points.astype(float), []
-    for _ in range(tails):
-        starts.append((cost[:, None] + cluster_cost).argmin(0))
-        cost = (cost[:, None] + cluster_cost).min(0)
-    cutoffs, end = [], len(points) - 1
-    for start in reversed(starts):
-        end = start[end]
-        cutoffs.append(int(points[end]))
-    return cutoffs[::-1]
-
-
-def _cutoffs(counts: WordCounts, options: AdaptiveOptions) -> list[int]:
-    probs = counts.unigram[counts.by_frequency]
-    return [cutoff for cutoff in options.cutoffs or cheapest_cutoffs(probs) if cutoff < len(probs)]
 
 
 class _Tail(nn.Module):
@@ -68,11 +41,11 @@ class AdaptiveSoftmax(RankedHead):
     def __init__(self, dim: int, corpus: Corpus, options: AdaptiveOptions) -> None:
         super().__init__(dim, corpus, options)
         self._shards_tails = sharding_requested()  # the top softmax is small, and every token reads all of it
-        frequent, *clusters = np.split(corpus.unigram[corpus.by_frequency], _cutoffs(corpus, options))
+        frequent, *clusters = np.split(corpus.unigram[corpus.by_frequency], band_cutoffs(corpus, options.cutoffs))
         top = np.concatenate([frequent, [cluster.sum() for cluster in clusters]])
         self.top = OutputTable(torch.from_numpy(np.log(top)), dim, sparse=False)
         self.tails: Any = nn.ModuleList(
-            _Tail(cluster, dim, max(min(dim, _NARROWEST), int(dim / options.shrink**index)), self._shards_tails)
+            _Tail(cluster, dim, band_width(dim, options.shrink, index), self._shards_tails)
             for index, cluster in enumerate(clusters, 1)
         )
 
@@ -80,7 +53,7 @@ class AdaptiveSoftmax(RankedHead):
         super().refresh()
         sizes = [tail.table.bias.numel() for tail in self.tails]
         if self._is_collective:  # a shard doesn't tell the size of its table
-            sizes = np.diff([*_cutoffs(self._word_counts(), self.options), self.vocab_size]).tolist()
+            sizes = np.diff([*band_cutoffs(self._word_counts(), self.options.cutoffs), self.vocab_size]).tolist()
         if len(sizes) != len(self.tails) or sum(sizes) >= self.vocab_size:
             raise InputError(f"the saved clusters don't fit the head's {self.vocab_size:,} ids")
         self.top.restore(self.vocab_size - sum(sizes) + len(sizes), self.dim)
@@ -107,6 +80,18 @@ class AdaptiveSoftmax(RankedHead):
             for index, tail in enumerate(self.tails)
         ]
         return torch.cat([top[:, :frequent], *inside], 1)[:, self.ranks]
+
+    def tie_weights(self, embeddings: nn.Parameter | BandWeights) -> None:
+        """Shares every band's rows, and the projections of all but the first (Baevski and Auli, 2019)."""
+        if not isinstance(embeddings, BandWeights):
+            raise InputError("weights can't be tied: the adaptive head ties only with input.name=adaptive")
+        tables = [self.top, *(tail.table for tail in self.tails)]
+        if [rows.shape for rows in embeddings.rows] != [table.weight.shape for table in tables]:
+            raise InputError("weights can't be tied: input.cutoffs and input.shrink must equal the head's")
+        for table, rows in zip(tables, embeddings.rows, strict=True):
+            table.weight = rows
+        for tail, projection in zip(self.tails, embeddings.projections, strict=True):
+            tail.projection = projection
 
     def _bounds(self) -> list[int]:
         """The rank at which each tail starts, then V."""

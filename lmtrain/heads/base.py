@@ -122,11 +122,9 @@ class Head(StoredHead):
 
     def compute_ranks(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
         """[N] each target's place in its distribution, from 1. Ties go to the lower id."""
-        ranks, ids = torch.empty_like(target), torch.arange(self.vocab_size, device=target.device)
+        ranks = torch.empty_like(target)
         for tokens, log_probs in self._distributions(hidden, context):
-            own = log_probs.gather(1, target[tokens, None])
-            ahead = (log_probs > own) | ((log_probs == own) & (ids < target[tokens, None]))
-            ranks[tokens] = 1 + ahead.sum(1)
+            ranks[tokens] = ranks_of(log_probs, target[tokens])
         return ranks
 
     def compute_raw_scores(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor | None:
@@ -148,6 +146,16 @@ class Head(StoredHead):
     def tie_weights(self, embeddings: nn.Parameter) -> None:
         """Uses the input's [V, dim] matrix as the output rows."""
         raise InputError(f"weights can't be tied: {type(self).__name__} has no full-width row for each word")
+
+    def _losses_and_estimates(self, hidden: Tensor, target: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's training loss, and its log-probability as far as training knows it, without a gradient."""
+        both = self._per_token(self._loss_with_estimate, hidden, target, context, IGNORE_INDEX, (2,))
+        return both[..., 0], both[..., 1].detach()
+
+    def _loss_with_estimate(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
+        """[N, 2]. A head whose loss is no negative log-probability overrides this."""
+        losses = self.compute_loss(hidden, target, context)
+        return torch.stack([losses, -losses.detach()], 1)
 
     def _distributions(self, hidden: Tensor, context: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
         size = max(1, 2 * chunk_elements(hidden.device) // self.vocab_size)
@@ -174,13 +182,25 @@ class Head(StoredHead):
         return loss + sum(param.flatten()[:0].sum() for param in unused.parameters())
 
     def _per_token(
-        self, compute: Callable[..., Tensor], hidden: Tensor, target: Tensor, context: Tensor | None, ignore_index: int
+        self,
+        compute: Callable[..., Tensor],
+        hidden: Tensor,
+        target: Tensor,
+        context: Tensor | None,
+        ignore_index: int,
+        each: tuple[int, ...] = (),
     ) -> Tensor:
+        """`each` is the shape of one token's result."""
         positions, *kept = self._signature().select(hidden, target, context, ignore_index)
-        values = compute(*kept) if len(kept[0]) or self._is_collective else self._no_losses(kept[0])
+        values = compute(*kept) if len(kept[0]) or self._is_collective else self._no_losses(kept[0]).view(0, *each)
         if positions is not None:
-            values = values.new_zeros(target.numel()).index_copy(0, positions, values)
-        return values.view(target.shape)
+            values = values.new_zeros(target.numel(), *each).index_copy(0, positions, values)
+        return values.view((*target.shape, *each))
+
+
+def ranks_of(log_probs: Tensor, target: Tensor) -> Tensor:
+    own, ids = log_probs.gather(1, target[:, None]), torch.arange(log_probs.shape[1], device=target.device)
+    return 1 + ((log_probs > own) | ((log_probs == own) & (ids < target[:, None]))).sum(1)
 
 
 def _full_precision(hidden: Tensor) -> torch.autocast:

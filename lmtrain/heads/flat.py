@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lmtrain.corpus import Corpus
+from lmtrain.corpus.bands import BandWeights
 from lmtrain.errors import InputError
 from lmtrain.heads.kernels import softmax, table_softmax
 from lmtrain.heads.maxent import MaxentHead
@@ -49,6 +50,8 @@ class FlatHead(MaxentHead):
         return scores if features is None else scores + features.of_targets(target)
 
     def tie_weights(self, embeddings: nn.Parameter) -> None:
+        if isinstance(embeddings, BandWeights):
+            raise InputError("weights can't be tied: the adaptive input ties only with head.name=adaptive")
         if not isinstance(embeddings, nn.Parameter) or embeddings.shape != self.table.weight.shape:
             raise InputError(f"tied weights must be a Parameter of shape {list(self.table.weight.shape)}")
         self.table.weight = embeddings

@@ -63,6 +63,10 @@ class Hybrid(RankedHead):
         leaves, rare = self.frequent.compute_log_probs(hidden, context), self.rare.compute_log_probs(hidden, context)
         return torch.cat([leaves[:, :-1], leaves[:, -1:] + rare], 1)[:, self.ranks]
 
+    def _loss_with_estimate(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
+        parts = self.frequent._loss_with_estimate, self.rare._loss_with_estimate
+        return self._sum_of_parts(*parts, hidden, target, context)
+
     def _sum_of_parts(
         self, in_tree: Compute, among_rare: Compute, hidden: Tensor, target: Tensor, context: Tensor | None
     ) -> Tensor:

@@ -15,6 +15,10 @@ from lmtrain.heads.sampled import SampledHead, Scores
 class ImportanceSampling(SampledHead):
     corrects = True
     masks_hits = True
+    adds_targets = True
 
     def _sampled_loss(self, scores: Scores) -> Tensor:
         return -F.logsigmoid(scores.target - scores.negatives.logsumexp(2))
+
+    def _estimate(self, scores: Scores, losses: Tensor) -> Tensor:
+        return -losses

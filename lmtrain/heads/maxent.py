@@ -12,14 +12,13 @@ from torch import Tensor, nn
 
 from lmtrain.config.heads import MaxentOptions
 from lmtrain.corpus import Corpus
+from lmtrain.corpus.hashing import history_hashes, multipliers
 from lmtrain.errors import InputError
 from lmtrain.heads.base import Head
 from lmtrain.numerics import jit
 from lmtrain.sparse.maxent import LANES, Features
 
 _WEIGHTS_PER_TOKEN, _FEWEST_WEIGHTS, _MOST_WEIGHTS = 8, 1 << 16, 1 << 28
-# Odd, and part of the stored format: saved weights mean nothing under another hash.
-_MULTIPLIERS = [pow(0x5851F42D4C957F2D, power, 1 << 63) for power in range(1, 10)]
 
 
 def table_size(options: MaxentOptions, corpus: Corpus) -> int:
@@ -31,15 +30,13 @@ class MaxentTable(nn.Module):
     def __init__(self, weights: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(-(-weights // LANES), LANES))
-        self.register_buffer("multipliers", torch.tensor(_MULTIPLIERS), persistent=False)
+        self.register_buffer("multipliers", multipliers(), persistent=False)
 
     def bases(self, history: Tensor, units: int) -> Tensor:
         """[N, n] a place for each of the last 1..n ids of `history` [N, n], with room for `units` after it."""
         if self.weight.numel() < units:
             raise InputError(f"the max-ent table, of shape {list(self.weight.shape)}, doesn't fit the head")
-        multipliers = self.get_buffer("multipliers")
-        hashed = ((history.flip(1) + 1) * multipliers[: history.shape[1]]).cumsum(1)
-        return (((hashed ^ (hashed >> 31)) * multipliers[-1]) >> 16) % (self.weight.numel() - units + 1)
+        return history_hashes(history, self.get_buffer("multipliers")) % (self.weight.numel() - units + 1)
 
 
 class MaxentHead(Head):

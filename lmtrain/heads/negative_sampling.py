@@ -23,6 +23,9 @@ class NegativeSampling(SampledHead):
     def _sampled_loss(self, scores: Scores) -> Tensor:
         return logistic_loss(scores.target, scores.negatives)
 
+    def _estimate(self, scores: Scores, losses: Tensor) -> Tensor:
+        return (scores.target + scores.target_log_expected - scores.negatives.logsumexp(2)).clamp(max=0)
+
     def _exact_bias(self) -> Tensor:
         return self.table.bias + self._own_probs().log().to(self._dtype())
 

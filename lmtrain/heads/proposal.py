@@ -1,4 +1,12 @@
-"""Distributions of negative words. A draw costs O(1) and never leaves the device."""
+"""Distributions of negative words.
+
+With replacement, a draw costs O(1) and never leaves the device. Without, word i is included with probability
+
+    π_i = min(1, c · q_i),   with c such that they sum to K
+
+by systematic sampling (Madow, 1949) on the host, and the proposal is π / K. Frequent words are then always present,
+once, and add no variance.
+"""
 
 from collections.abc import Callable
 
@@ -12,6 +20,7 @@ from lmtrain.corpus.bigrams import Bigrams
 from lmtrain.corpus.counts import WordCounts, as_array
 from lmtrain.errors import InputError
 from lmtrain.numerics import jit
+from lmtrain.numerics.transfer import upload
 
 _SUCCESSORS = 16
 
@@ -34,6 +43,14 @@ def _alias_table(probs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if keep[large[-1]] < 1:
             small.append(large.pop())
     return keep, alias
+
+
+def _inclusion_probs(weights: np.ndarray, draws: int) -> np.ndarray:
+    if draws >= len(weights):
+        return np.ones(len(weights))
+    falling = np.sort(weights)[::-1]
+    scales = (draws - np.arange(draws)) / np.cumsum(falling[::-1])[::-1][:draws]  # if the words before are certain
+    return np.minimum(1, weights * scales[np.argmax(scales * falling[:draws] <= 1)])
 
 
 def _bigram_rows(bigrams: Bigrams) -> np.ndarray:
@@ -67,7 +84,10 @@ class Proposal(nn.Module):
         super().__init__()
         is_bigram = options.proposal == "bigram"
         weights = UNIGRAM_WEIGHTS["unigram" if is_bigram else options.proposal](corpus, options.power)
-        self.register_buffer("probs", torch.from_numpy(np.maximum(weights / weights.sum(), 1e-30)))
+        probs = np.maximum(weights / weights.sum(), 1e-30)
+        if not options.replacement:
+            probs = _inclusion_probs(probs, options.negatives) / options.negatives
+        self.register_buffer("probs", torch.from_numpy(probs))
         rows = np.zeros(0, np.int32)
         if is_bigram and not corpus.restoring:
             rows = corpus.cached("successors", _SUCCESSORS, lambda: _bigram_rows(corpus.bigrams("the bigram proposal")))
@@ -75,6 +95,8 @@ class Proposal(nn.Module):
         self.refresh()
 
     def refresh(self) -> None:
+        self._host_probs = as_array(self.probs)
+        self._running = self._host_probs.cumsum()
         for name, table in zip(("keep", "alias"), _alias_table(as_array(self.probs)), strict=True):
             self.register_buffer(name, torch.from_numpy(table).to(self.probs.device), persistent=False)
 
@@ -87,8 +109,18 @@ class Proposal(nn.Module):
         if not fits:
             raise InputError(f"the saved proposal doesn't fit the head's {words:,} ids")
 
-    def forward(self, target: Tensor, previous: Tensor | None, draws: int) -> tuple[Tensor, Tensor, Tensor]:
-        """For groups of targets [G, n]: (negatives [G, draws], their probabilities, the targets' probabilities)."""
+    def forward(
+        self, target: Tensor, previous: Tensor | None, draws: int, certain: np.ndarray | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """For groups of targets [G, n]: (negatives [G, draws], their probabilities, the targets' probabilities).
+
+        With `certain` [G, m], which may be empty, a group's negatives are distinct and include those words.
+        """
+        if certain is not None:
+            negatives, probs = (
+                upload(torch.from_numpy(part), target.device) for part in self._distinct(draws, certain)
+            )
+            return negatives, probs, self.probs[target]
         shape, device = (len(target), draws), target.device
         column = torch.randint(len(self.probs), shape, device=device)
         kept = torch.rand(shape, dtype=torch.float64, device=device) < self.keep[column]
@@ -107,6 +139,21 @@ class Proposal(nn.Module):
         backed_off = shares[..., -1].mean(1, keepdim=True) * self.probs[ids]
         probs = backed_off + _mean_share(successors[..., :-1], shares[..., :-1], ids)
         return negatives, probs[:, :draws], probs[:, draws:]
+
+    def _distinct(self, draws: int, certain: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A group with fewer words is filled with its last one. An infinite probability leaves those no weight."""
+        words, starts = len(self._running), torch.rand(len(certain), 1, dtype=torch.float64, device="cpu").numpy()
+        points = (starts + np.arange(min(draws, words))) / draws
+        drawn = np.searchsorted(self._running, points, side="right").clip(max=words - 1)
+        if not certain.size:
+            return drawn, self._host_probs[drawn]
+        groups = [np.union1d(*parts) for parts in zip(drawn, certain, strict=True)]
+        negatives = np.empty((len(groups), max(map(len, groups))), np.int64)
+        probs = np.full(negatives.shape, np.inf)
+        for ids, own_probs, group, sure in zip(negatives, probs, groups, certain, strict=True):
+            ids[: len(group)], ids[len(group) :], own_probs[: len(group)] = group, group[-1], self._host_probs[group]
+            own_probs[np.searchsorted(group, sure)] = 1 / draws
+        return negatives, probs
 
 
 def _mean_share(successors: Tensor, shares: Tensor, ids: Tensor) -> Tensor:

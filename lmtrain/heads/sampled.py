@@ -6,6 +6,7 @@ normalises over every word.
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from lmtrain.corpus import Corpus
 from lmtrain.heads.flat import FlatHead
 from lmtrain.heads.proposal import Proposal
 from lmtrain.numerics.products import product
+from lmtrain.numerics.transfer import host_copy, on_host, paired
 
 _MASKED = -1e30  # finite, so that a token whose negatives are all masked still has finite gradients
 
@@ -24,6 +26,7 @@ class Scores(NamedTuple):
     target: Tensor  # [G, n]
     negatives: Tensor  # [G, n, K]
     target_log_expected: Tensor  # [G, n] log(K q(target))
+    log_expected: Tensor  # [G, K] the same of the negatives
 
 
 class SampledHead(FlatHead):
@@ -31,6 +34,8 @@ class SampledHead(FlatHead):
     corrects = False
     #: Whether a negative that equals the target is left out.
     masks_hits = False
+    #: Whether the batch's targets join negatives that are drawn without replacement. Their rows are read anyway.
+    adds_targets = False
 
     def __init__(self, dim: int, corpus: Corpus, options: SampledOptions) -> None:
         super().__init__(dim, corpus, options)
@@ -52,13 +57,32 @@ class SampledHead(FlatHead):
         return min(self.options.groups, tokens)
 
     def _draw(self, target: Tensor, previous: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        return self.proposal(target, previous, self.options.negatives)
+        certain = None
+        if not self.options.replacement:
+            certain = on_host(target).numpy() if self.adds_targets else np.empty((len(target), 0), np.int64)
+        return self.proposal(target, previous, self.options.negatives, certain)
+
+    def _estimate(self, scores: Scores, losses: Tensor) -> Tensor:
+        """The targets' log-probabilities, with the normaliser estimated from the negatives."""
+        negatives = scores.negatives if self.corrects else scores.negatives - scores.log_expected[:, None]
+        return (scores.target - negatives.logsumexp(2)).clamp(max=0)
 
     def compute_loss(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
+        if not self._groups(len(target)):
+            return self.table.no_scores(hidden)
+        return self._sampled_loss(self._scores(hidden, target, context)).flatten()[: len(target)]
+
+    def _loss_with_estimate(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
+        if not self._groups(len(target)):
+            return super()._loss_with_estimate(hidden, target, context)
+        losses = self._sampled_loss(scores := self._scores(hidden, target, context))
+        with torch.no_grad():
+            estimates = self._estimate(scores, losses)
+        return torch.stack([losses, estimates], 2).flatten(0, 1)[: len(target)]
+
+    def _scores(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Scores:
         tokens, draws = len(target), self.options.negatives
         groups = self._groups(tokens)
-        if not groups:
-            return self.table.no_scores(hidden)
 
         def grouped(values: Tensor) -> Tensor:
             """The last group is filled with repeats of the first tokens, whose losses are dropped."""
@@ -67,14 +91,16 @@ class SampledHead(FlatHead):
                 filled = torch.cat([values, values[torch.arange(-tokens % groups, device=values.device) % tokens]])
             return filled.unflatten(0, (groups, len(filled) // groups))
 
-        hidden, target = grouped(hidden), grouped(target)
+        host = host_copy(target)
+        hidden, target = grouped(hidden), grouped(target) if host is None else paired(grouped(target), grouped(host))
         previous = grouped(context[:, -1]) if context is not None and self.options.proposal == "bigram" else None
         negatives, negative_q, target_q = self._draw(target, previous)
         rows, biases = self.table.lookup(torch.cat([target, negatives], 1), hidden.dtype)
-        sizes = [target.shape[1], draws]
+        sizes = [target.shape[1], negatives.shape[1]]
         (target_rows, negative_rows), (target_bias, negative_bias) = rows.split(sizes, 1), biases.split(sizes, 1)
+        log_expected = (draws * negative_q).log().to(hidden.dtype)
         if self.corrects:
-            negative_bias = negative_bias - (draws * negative_q).log().to(hidden.dtype)
+            negative_bias = negative_bias - log_expected
         if groups == 1:
             scores = product(hidden.squeeze(0), negative_rows.squeeze(0).T, negative_bias.squeeze(0)).to(hidden.dtype)
             scores = scores.unsqueeze(0)
@@ -88,11 +114,11 @@ class SampledHead(FlatHead):
         if self.masks_hits:
             with torch.no_grad():  # a masked score has no gradient anyway, and autograd would spend a pass on it
                 scores.masked_fill_(target.int()[:, :, None] == negatives.int()[:, None], _MASKED)
-        losses = self._sampled_loss(Scores(target_scores, scores, (draws * target_q).log().to(hidden.dtype)))
-        return losses.flatten()[:tokens]
+        return Scores(target_scores, scores, (draws * target_q).log().to(hidden.dtype), log_expected)
 
     def rows_per_token(self) -> float:
         return 1 + self.options.negatives
 
     def describe_structure(self) -> str:
-        return f"{self.options.negatives:,} negatives from the {self.options.proposal} proposal"
+        kind = "negatives" if self.options.replacement else "distinct negatives"
+        return f"{self.options.negatives:,} {kind} from the {self.options.proposal} proposal"

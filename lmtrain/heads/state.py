@@ -16,7 +16,7 @@ from lmtrain.files import format_header, parse_stored, portable
 from lmtrain.numerics import forks
 from lmtrain.sparse.table import Table
 
-_VERSION = 2
+_VERSION = 3
 _RUNTIME_OPTIONS = ("sparse", "fused")  # they choose how to compute, so loading a state leaves them alone
 # Version 1 stored the Python class's name. These are the built-in classes as it knew them.
 _VERSION_1_NAMES = {

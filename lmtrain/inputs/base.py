@@ -16,6 +16,9 @@ class Input(nn.Module):
     text therefore belongs in its `state_dict`.
     """
 
+    #: How many earlier ids the input reads. If any, the model passes them to `forward` as a second argument.
+    _history = 0
+
     def __init__(self, dim: int, corpus: Corpus, options: Any) -> None:
         super().__init__()
         self.dim, self.vocab_size, self.options = dim, len(corpus.counts), options

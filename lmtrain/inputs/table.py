@@ -7,13 +7,13 @@ from lmtrain.corpus import Corpus
 from lmtrain.inputs.base import Input
 from lmtrain.sparse.table import Table, sharding_requested
 
-_STD = 0.1
+STD = 0.1
 
 
 class TableInput(Table, Input):
     def __init__(self, dim: int, corpus: Corpus, options: TableOptions) -> None:
         Input.__init__(self, dim, corpus, options)
-        self._allocate(self.vocab_size, dim, std=_STD, sparse=True, sharded=sharding_requested())
+        self._allocate(self.vocab_size, dim, std=STD, sparse=True, sharded=sharding_requested())
 
     def tied_weights(self) -> nn.Parameter:
         return self.weight

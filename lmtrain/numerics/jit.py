@@ -102,6 +102,16 @@ def dot(a: np.ndarray, b: np.ndarray) -> np.float32:
 
 
 @inner
+def greatest(values: np.ndarray) -> np.float32:
+    """Compares the floats as ordered integers, since a float maximum vectorises only if NaNs are ruled out."""
+    top = np.int32(-(2**31))
+    for j in range(len(values)):
+        bits = np.float32(values[j]).view(np.int32)
+        top = max(top, np.int32(bits ^ np.int32(np.int32(bits >> 31) & 0x7FFFFFFF)))
+    return np.int32(top ^ ((top >> 31) & 0x7FFFFFFF)).view(np.float32)
+
+
+@inner
 def add_scaled(out: np.ndarray, scale: np.float32, a: np.ndarray) -> None:
     for j in range(len(out)):
         out[j] += scale * a[j]

@@ -14,7 +14,7 @@ from lmtrain.data.sources import LocalFiles, find_files, split_source
 from lmtrain.data.token_files import Text
 from lmtrain.errors import InputError
 from lmtrain.ngram.files import read_ngram
-from lmtrain.scoring.evaluate import evaluate
+from lmtrain.scoring.evaluate import RUN_UP, SEGMENT, Segments, evaluate
 from lmtrain.scoring.evaluation import Evaluation, Tally
 from lmtrain.scoring.scorers import Mixture, Network, Ngram, Scorer, open_scorer
 from lmtrain.storage.checkpoint import Checkpoint
@@ -80,9 +80,18 @@ class Ensemble:
     def column(self) -> str:
         return self._data.column
 
+    def cut_into(self, context: int | None, stride: int | None) -> None:
+        if context is None and stride is None:
+            return
+        if not self.networks or any(each.checkpoint.config.data.mode != "continuous" for each in self.networks):
+            raise InputError("--context and --stride are for networks of data.mode=continuous. Others score whole rows")
+        for network in self.networks:
+            network.segments = Segments(RUN_UP if context is None else context, stride or SEGMENT)
+
     def evaluate(self, text: Text, batch_size: int, ranked: bool) -> Evaluation:
         if isinstance(self.scorer, Network):
-            return evaluate(self.scorer.model, text, self._data.mode, batch_size=batch_size, ranked=ranked)
+            model, segments = self.scorer.model, self.scorer.segments
+            return evaluate(model, text, self._data.mode, batch_size=batch_size, ranked=ranked, segments=segments)
         if ranked:
             raise InputError("--ranks is for a single network, not for n-gram models or mixtures")
         for network in self.networks:

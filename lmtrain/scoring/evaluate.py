@@ -28,20 +28,31 @@ _CHUNK = 256  # positions fed at once
 _BLOCK_ROWS = 1 << 16
 
 
+class Segments(NamedTuple):
+    """How a continuous text is cut."""
+
+    context: int = RUN_UP  # tokens that are read before a segment
+    stride: int = SEGMENT  # tokens that it scores
+
+
+DEFAULT_SEGMENTS = Segments()
+
+
 class Scored(NamedTuple):
-    hidden: Tensor  # [N, dim]
+    hidden: Tensor  # [N, dim], and more where the model copies
     target: Tensor  # [N]
     context: Tensor  # [N, n]
     positions: np.ndarray  # [N] in the text
 
 
-def span_batches(text: Text, mode: str, batch_size: int) -> Iterator[Spans]:
+def span_batches(text: Text, mode: str, batch_size: int, segments: Segments = DEFAULT_SEGMENTS) -> Iterator[Spans]:
     """Batches of sequences that together score every token once."""
     if mode == "continuous":
-        for first in range(0, len(text), SEGMENT * batch_size):
-            start = np.arange(first, min(first + SEGMENT * batch_size, len(text)), SEGMENT)
-            stop = np.minimum(start + SEGMENT, len(text))
-            yield Spans(np.maximum(start - RUN_UP, 0), start, stop, 0 * start, 0 * start + len(text))
+        context, stride = (min(size, len(text)) for size in segments)
+        for first in range(0, len(text), max(1, stride * batch_size)):
+            start = np.arange(first, min(first + stride * batch_size, len(text)), stride)
+            stop = np.minimum(start + stride, len(text))
+            yield Spans(np.maximum(start - context, 0), start, stop, 0 * start, 0 * start + len(text))
         return
     for first in range(0, len(text.row_ends), _BLOCK_ROWS):
         lower, upper = row_bounds(text, np.arange(first, min(first + _BLOCK_ROWS, len(text.row_ends))))
@@ -64,18 +75,20 @@ def _chunks(model: LanguageModel, text: Text, all_spans: Spans) -> Iterator[Scor
     for offset in range(0, longest, _CHUNK):
         length = min(_CHUNK, longest - offset)
         chunk = spans._replace(feed=spans.feed + offset)
-        batch = gather(text, chunk, length, model.head.context_size, model.encoder.lookahead_tokens)
+        batch = gather(text, chunk, length, model.output.context_size, model.encoder.lookahead_tokens)
         row, column = np.nonzero(batch.targets.numpy() != IGNORE)
         batch, scored = batch.to(device), torch.from_numpy(row * length + column).to(device)
         with _exactly(device):
-            hidden, state = model(batch.inputs, state)
+            hidden, state = model.for_output(batch.inputs, state)
         hidden, target, context = (part.flatten(0, 1).index_select(0, scored) for part in (hidden, *batch[1:]))
         yield Scored(hidden.float(), target, context, chunk.feed[row] + column)
 
 
-def hidden_states(model: LanguageModel, text: Text, mode: str, batch_size: int = BATCH_SIZE) -> Iterator[Scored]:
+def hidden_states(
+    model: LanguageModel, text: Text, mode: str, batch_size: int = BATCH_SIZE, segments: Segments = DEFAULT_SEGMENTS
+) -> Iterator[Scored]:
     """Yields every token of the text once, on one of the ranks."""
-    for spans in span_batches(text, mode, batch_size * ranks.place().world):
+    for spans in span_batches(text, mode, batch_size * ranks.place().world, segments):
         yield from _chunks(model, text, spans)
 
 
@@ -83,7 +96,7 @@ def score_spans(model: LanguageModel, text: Text, spans: Spans) -> tuple[np.ndar
     """The positions that this rank scores in one batch, in order, and their log-probabilities on the CPU."""
     with _exactly(model.device):
         chunks = [
-            (positions, model.head.log_prob(hidden, target, context=context).cpu())
+            (positions, model.output.log_prob(hidden, target, context=context).cpu())
             for hidden, target, context, positions in _chunks(model, text, spans)
         ]
     positions = np.concatenate([positions for positions, _ in chunks])
@@ -99,7 +112,7 @@ class Evaluator:
         self._tally = Tally(text, as_array(model.head.counts))
 
     def add(self, spans: Spans, on_chunk: Callable[[int], None] = lambda tokens: None) -> None:
-        head = self._model.head
+        head = self._model.output
         with _exactly(self._model.device):
             for hidden, target, context, positions in _chunks(self._model, self._text, spans):
                 log_prob, extras = head.log_prob(hidden, target, context=context), dict[str, Tensor]()
@@ -117,7 +130,13 @@ class Evaluator:
 
 
 def evaluate(
-    model: LanguageModel, text: Text, mode: str, *, batch_size: int = BATCH_SIZE, ranked: bool = False
+    model: LanguageModel,
+    text: Text,
+    mode: str,
+    *,
+    batch_size: int = BATCH_SIZE,
+    ranked: bool = False,
+    segments: Segments = DEFAULT_SEGMENTS,
 ) -> Evaluation:
     evaluator, world, was_training, done = Evaluator(model, text, ranked), ranks.place().world, model.training, 0
     model.eval()
@@ -129,7 +148,7 @@ def evaluate(
                 done += tokens * world
                 update(done, f"{done:,} tokens")
 
-            for spans in span_batches(text, mode, batch_size * world):
+            for spans in span_batches(text, mode, batch_size * world, segments):
                 evaluator.add(spans, count)
     finally:
         model.train(was_training)

@@ -16,7 +16,7 @@ from lmtrain.ngram.files import is_ngram_file, read_ngram
 from lmtrain.ngram.matched import MatchedNgram, match_words
 from lmtrain.ngram.model import NgramModel
 from lmtrain.ngram.text_scores import text_log_probs
-from lmtrain.scoring.evaluate import hidden_states
+from lmtrain.scoring.evaluate import Segments, hidden_states
 from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.storage.locate import open_model
 
@@ -35,7 +35,8 @@ class Network:
     def __init__(self, checkpoint: Checkpoint, device: str | torch.device | None = None) -> None:
         self.checkpoint, self.vocabulary, self.batch_size = checkpoint, checkpoint.vocabulary, 32
         self.model = checkpoint.model().to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
-        self._score = self.model.head.log_prob
+        self.segments = Segments()
+        self._score = self.model.output.log_prob
 
     def require_causal(self) -> None:
         if not self.model.is_causal:
@@ -44,13 +45,13 @@ class Network:
     def use_raw_scores(self) -> None:
         if (name := self.checkpoint.config.head.name) != "nce":
             raise InputError(f"only an nce head is trained to normalise itself, and this head is {name}")
-        self._score = self.model.head.compute_raw_scores  # type: ignore[assignment]
+        self._score = self.model.output.compute_raw_scores  # type: ignore[assignment]
 
     @torch.no_grad()
     def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:
         self.require_causal()
         out, mode = np.empty(len(text)), "sentences" if by_row else self.checkpoint.config.data.mode
-        for hidden, target, context, positions in hidden_states(self.model, text, mode, self.batch_size):
+        for hidden, target, context, positions in hidden_states(self.model, text, mode, self.batch_size, self.segments):
             out[positions] = self._score(hidden, target, context=context).cpu().numpy()
         return out
 

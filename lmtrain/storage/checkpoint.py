@@ -26,6 +26,7 @@ from lmtrain.storage.checkpoint_files import (
     shard_folder,
 )
 
+AVERAGE = "average"  # in a parameter's optimizer state
 _NAME = re.compile(r"step-(\d+)\.ckpt")
 
 
@@ -62,15 +63,19 @@ class Checkpoint:
 
         return read_rows(stored, self.shards, place)
 
+    def final_weights(self, model: LanguageModel) -> dict[str, Any]:
+        """Those that the run is judged by: their mean if it averages them, and not those that it trains on."""
+        means = {name: state[AVERAGE] for name, state in self.moments.items() if AVERAGE in state}
+        return self.weights | means | {alias: means[name] for alias, name in model.aliases().items() if name in means}
+
     def model(self, architecture: Architecture | None = None) -> LanguageModel:
         """`architecture` may differ from the saved one in how tables are placed."""
         corpus = checked_corpus(self.vocabulary.counts, words=self.vocabulary.words, restoring=True)
         model = LanguageModel(architecture or self.config.architecture, corpus)
         sharded = model.sharded_names()
         try:
-            model.load_state_dict(
-                {key: self.tensor(value, sharded=key in sharded) for key, value in self.weights.items()}
-            )
+            weights = self.final_weights(model).items()
+            model.load_state_dict({key: self.tensor(value, sharded=key in sharded) for key, value in weights})
         except RuntimeError as error:
             raise InputError(f"the weights in {self.path} don't fit its config: {error}") from error
         return model

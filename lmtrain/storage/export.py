@@ -26,8 +26,9 @@ from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.trees.files import write_tree
 from lmtrain.version import __version__
 
-_VERSION = 2
-_MANIFEST, _WEIGHTS, _TIED = "config.json", "model.safetensors", "head.table.weight"
+_VERSION = 3
+_MANIFEST, _WEIGHTS = "config.json", "model.safetensors"
+_OLDER_TIE = {"head.table.weight": "embedding.weight"}  # the only one before version 3
 _DATA_KEYS = ("mode", "seq_len", "column", "encoding")
 
 
@@ -43,7 +44,8 @@ def read_export(folder: Path) -> Checkpoint:
         if checksum(folder / _WEIGHTS) != manifest["crc32"]:
             raise InputError(f"{folder / _WEIGHTS} is damaged: it has changed since it was exported")
         weights = load_file(folder / _WEIGHTS)
-        weights |= {_TIED: weights["embedding.weight"]} if config.head.tie else {}
+        aliases = manifest["tied"] if manifest["version"] > 2 else _OLDER_TIE if config.head.tie else {}
+        weights |= {alias: weights[name] for alias, name in aliases.items()}
     except (SafetensorError, KeyError, AttributeError) as error:
         raise InputError(f"{folder} is a damaged export: {error!r}") from error
     return Checkpoint(folder, config, vocabulary, weights, {})
@@ -55,19 +57,19 @@ def write_export(checkpoint: Checkpoint, folder: Path, *, word_vectors: bool = F
     model, vocabulary, whole = checkpoint.model(), checkpoint.vocabulary, checkpoint.config.to_dict()
     config = {part: {key: portable(value) for key, value in whole[part].items()} for part in COMPONENTS}
     config["data"] = {key: whole["data"][key] for key in _DATA_KEYS}
-    weights = {
-        name: value for name, value in model.state_dict().items() if not (name == _TIED and whole["head"]["tie"])
-    }
+    tied = model.aliases()
+    weights = {name: value for name, value in model.state_dict().items() if name not in tied}
     folder.parent.mkdir(parents=True, exist_ok=True)
     with atomic_path(folder.resolve()) as partial:
         partial.mkdir()
         save_file({name: tensor.contiguous() for name, tensor in weights.items()}, partial / _WEIGHTS)
-        manifest = format_header("export", _VERSION) | {"config": config, "crc32": checksum(partial / _WEIGHTS)}
+        manifest = format_header("export", _VERSION) | {"config": config, "tied": tied}
+        manifest["crc32"] = checksum(partial / _WEIGHTS)
         texts = {
             _MANIFEST: json.dumps(manifest, indent=2),
             "vocab.json": vocabulary.to_json(),
             "tokenizer.json": tokenizer_json(vocabulary),
-            "README.md": _model_card(checkpoint, config, sum(param.numel() for param in model.parameters())),
+            "README.md": _model_card(checkpoint, config, model.parameter_count()),
         }
         if vocabulary.tokenizer_json:  # where `vocab.tokenizer` finds the token that ends a row
             texts["tokenizer_config.json"] = json.dumps({"eos_token": vocabulary.words[vocabulary.eos]})

@@ -21,7 +21,7 @@ def mean_hidden_states(model: LanguageModel, text: Text, mode: str, most_tokens:
     counts = sums.new_zeros(len(sums), dtype=torch.int64)
     with progress("reading hidden states", min(len(text), most_tokens)) as update:
         for hidden, target, *_ in hidden_states(model, text, mode):
-            sums.index_add_(0, target, hidden)
+            sums.index_add_(0, target, hidden[:, : model.head.dim])
             counts += torch.bincount(target, minlength=len(counts))
             done += len(target)
             update(done, f"{done:,} tokens")

@@ -97,7 +97,8 @@ def _run(config: Config, device: torch.device, more_callbacks: Sequence[Callback
         elif (folder.path / "config.yaml").exists():
             say(f"{folder.path} holds no checkpoint, so the run starts at step 0")
         if schedule.decay_steps:
-            say(f"the learning rate falls to zero at step {schedule.decay_steps:,}")
+            lowest = "its floor" if config.optim.floor else "zero"
+            say(f"the learning rate falls to {lowest} at step {schedule.decay_steps:,}")
 
         module = _first_rank_first(lambda: _built(LanguageModelModule(config, data, _restoring=bool(checkpoint))))
         with ranks.together():  # only now, so that bad input leaves no folder

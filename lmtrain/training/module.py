@@ -8,6 +8,7 @@ taken at any moment therefore describes the end of a step, and needs no generato
 """
 
 import time
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,7 @@ class LanguageModelModule(LightningModule):
         self._resumed: dict[str, Any] | None = None  # the Trainer settings of the checkpoint that is being resumed
         self._batches: list[tuple[TrainingBatch, Tensor, State]] = []  # of the unfinished step, with loss and state
         self._unread_losses: list[Tensor] = []  # one for each step. Reading them would make the host wait
+        self._optimizer: RunOptimizer | None = None  # it holds the averaged weights, also once fitting is over
         self.save_hyperparameters({"lmtrain": config.to_dict()})
         if not wants_sharding(config.architecture):  # shards can be made only once the Trainer has started its ranks
             self.configure_model()
@@ -68,7 +70,8 @@ class LanguageModelModule(LightningModule):
 
     def configure_optimizers(self) -> RunOptimizer:
         step_tokens = self.config.data.batch_size * self.config.data.seq_len * self.trainer.accumulate_grad_batches
-        return RunOptimizer(self.model, self.config.optim, step_tokens)
+        self._optimizer = RunOptimizer(self.model, self.config.optim, step_tokens)
+        return self._optimizer
 
     @property
     def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
@@ -111,9 +114,9 @@ class LanguageModelModule(LightningModule):
         number = self.progress.batches + len(self._batches)
         carried = self._batches[-1][2] if self._batches else self.carried
         self._seed(number, _ENCODER_DRAWS, place.rank)
-        hidden, carried = self.model(inputs, carried if item.continues else ())
+        hidden, window, carried = self.model.read(inputs, carried if item.continues else ())
         self._seed(number, _HEAD_DRAWS)  # the same on all ranks, so that negatives don't depend on their number
-        loss = self.model.head(hidden, targets, context=context, reduction="sum")
+        loss = self.model.summed_loss(hidden, window, targets, context)
         self._batches.append((item, loss.detach(), carried))
         # Lightning divides by the batches in a step and DDP by the ranks. `_finish_gradients` corrects the
         # assumption that every batch of the step has as many tokens as its first.
@@ -127,6 +130,8 @@ class LanguageModelModule(LightningModule):
 
         optimizer.step(closure=closure)
         self._count_step(epoch)
+        if self._optimizer is not None:
+            self._optimizer.average(self.progress.step)
         if not np.isfinite(norm := getattr(optimizer.optimizer, "grad_norm", None) or 0.0):
             self.read_losses()  # a loss that isn't finite is the likelier cause
             require_finite("gradient", norm, self.progress.step - 1)
@@ -219,14 +224,16 @@ class LanguageModelModule(LightningModule):
     def validation_step(self, batch: EvaluationBatch, batch_idx: int) -> None:
         if batch_idx == 0:
             self._evaluator = Evaluator(self.model, batch.text)
-        self._evaluator.add(batch.spans)
+        with self._averaged():
+            self._evaluator.add(batch.spans)
 
     def test_step(self, batch: EvaluationBatch, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
 
     def predict_step(self, batch: EvaluationBatch, batch_idx: int) -> dict[str, Tensor]:
         """The `positions` in the text that this rank scored, their `tokens`, and the exact `log_probs` of those."""
-        positions, log_probs = score_spans(self.model, batch.text, batch.spans)
+        with self._averaged():
+            positions, log_probs = score_spans(self.model, batch.text, batch.spans)
         tokens = batch.text.tokens[positions].astype(np.int64)
         return {"positions": torch.from_numpy(positions), "tokens": torch.from_numpy(tokens), "log_probs": log_probs}
 
@@ -238,6 +245,9 @@ class LanguageModelModule(LightningModule):
 
     def on_test_epoch_end(self) -> None:
         self._log_evaluation("test")
+
+    def _averaged(self) -> AbstractContextManager[None]:
+        return self._optimizer.averaged() if self._optimizer is not None else nullcontext()
 
     def _log_evaluation(self, prefix: str) -> tuple[Evaluation, dict[str, float]]:
         evaluation = self._evaluator.result()
@@ -263,6 +273,7 @@ class LanguageModelModule(LightningModule):
         is_fitting = self._trainer is not None and self.trainer.state.fn == "fit"
         settings = resuming.restore_run(checkpoint, self, is_fitting)
         self._resumed, self._unread_losses = settings if is_fitting else None, []
+        self._optimizer = self._optimizer if is_fitting else None
 
     def _trainer_settings(self) -> dict[str, Any]:
         """What changes the course of a run, and is the Trainer's to set."""

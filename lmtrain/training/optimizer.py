@@ -1,34 +1,51 @@
-"""A run's optimizer: one parameter group for each parameter, with its own rate, decay and placement."""
+"""A run's optimizer: one parameter group for each parameter, with its own method, rate, decay and placement."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from lmtrain.config.schema import OptimConfig
 from lmtrain.distributed import ranks
 from lmtrain.heads.maxent import MaxentTable
+from lmtrain.inputs.features import NgramTable
 from lmtrain.model import LanguageModel
 from lmtrain.optim import RowAdam
+from lmtrain.sparse.inspection import moment_dtype
+from lmtrain.sparse.row_gradient import sum_by
 from lmtrain.sparse.table import Table
+from lmtrain.storage.checkpoint import AVERAGE
+from lmtrain.training.updates import muon, sgd
 
-_MAXENT_EPS = 0.1  # of one token's gradient
+_MAXENT_EPS, _NGRAM_EPS = 0.1, 0.01  # of one token's gradient
 
 
-def _maxent_settings(optim: OptimConfig, step_tokens: int) -> dict[str, Any]:
-    """Most features are seen once or twice, and Adam would move each as far as a frequent one, whatever its error.
-    With an epsilon the size of one token's gradient they follow plain SGD, and only frequent ones are normalised."""
-    rates = {"peak_lr": optim.maxent_lr, "weight_decay": optim.maxent_decay}
-    return rates | {"betas": (0.0, optim.beta2), "eps": _MAXENT_EPS / step_tokens}
+def _special_settings(model: LanguageModel, optim: OptimConfig, step_tokens: int) -> dict[Tensor, dict[str, Any]]:
+    """Most hashed features are seen once or twice, and Adam would move each as far as a frequent one, whatever its
+    error. With an epsilon near one token's gradient they follow plain SGD, and only frequent ones are normalised."""
+    hashed = {"method": "adam", "betas": (0.0, optim.beta2)}
+    maxent = {"peak_lr": optim.maxent_lr, "weight_decay": optim.maxent_decay, "eps": _MAXENT_EPS / step_tokens}
+    ngrams = {"peak_lr": optim.ngram_lr, "rowwise": True, "eps": _NGRAM_EPS / step_tokens}
+    settings = {part.weight: hashed | maxent for part in model.modules() if isinstance(part, MaxentTable)}
+    settings |= {part.weight: hashed | ngrams for part in model.modules() if isinstance(part, NgramTable)}
+    if optim.name == "muon":
+        lookups = {part.weight for part in model.encoder.modules() if isinstance(part, nn.Embedding | Table)}
+        matrices = (param for param in model.encoder.parameters() if param.dim() == 2 and param not in lookups)
+        settings |= {param: {"method": "muon", "peak_lr": optim.muon_lr} for param in matrices}
+    return settings  # type: ignore[return-value]
 
 
 class RunOptimizer(RowAdam):
     """Its state is saved under the parameters' names, so that checkpoints can find the sharded ones."""
 
+    _saved_tensors = (*RowAdam._saved_tensors, AVERAGE)
+
     def __init__(self, model: LanguageModel, optim: OptimConfig, step_tokens: int) -> None:
-        sharded = model.sharded_names()
+        sharded, special = model.sharded_names(), _special_settings(model, optim, step_tokens)
         tables = {module.weight for module in model.modules() if isinstance(module, Table)}
-        features = {module.weight for module in model.modules() if isinstance(module, MaxentTable)}
         scales = dict.fromkeys(model.head.parameters(), optim.head_lr_scale)
         scales |= dict.fromkeys(model.embedding.parameters(), optim.embedding_lr_scale)  # also when tied
         groups = [
@@ -36,15 +53,44 @@ class RunOptimizer(RowAdam):
                 "params": [param],
                 "name": name,
                 "sharded": name in sharded,
+                "method": "sgd" if optim.name == "sgd" else "adam",
+                "momentum": optim.momentum,
                 "peak_lr": optim.lr * scales.get(param, 1.0),
                 "weight_decay": optim.weight_decay if param.dim() > 1 else 0.0,
                 "rowwise": optim.rowwise and param in tables,
             }
-            | (_maxent_settings(optim, step_tokens) if param in features else {})
+            | special.get(param, {})
             for name, param in model.named_parameters()
         ]
         super().__init__(groups, optim.lr, (optim.beta1, optim.beta2), optim.eps)
+        self._average_from, self._average_every = optim.average_from, optim.average_every
         self.clip_norm(optim.clip)
+
+    @torch.no_grad()
+    def average(self, step: int) -> None:
+        """Adds the weights after `step` to their mean, if they are due (Polyak and Juditsky, 1992)."""
+        if self._average_from is None or step < self._average_from:
+            return
+        earlier, late_by = divmod(step - self._average_from, self._average_every)
+        for group in () if late_by else self.param_groups:
+            param = group["params"][0]
+            if AVERAGE in (state := self._state_of(group, param)):
+                state[AVERAGE].lerp_(param.to(moment_dtype(param)), 1 / (earlier + 1))
+            else:
+                state[AVERAGE] = param.to(moment_dtype(param), copy=True)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """In this block the parameters are their means, where they have one."""
+        trained = {param: param.data for param, state in self.state.items() if AVERAGE in state}
+        try:
+            with torch.inference_mode(False):
+                for param in trained:
+                    param.data = self.state[param][AVERAGE].to(param.data)
+            yield
+        finally:
+            for param, data in trained.items():
+                param.data = data
 
     def scale_rates(self, factor: float) -> None:
         for group in self.param_groups:
@@ -77,6 +123,21 @@ class RunOptimizer(RowAdam):
             for group in self.state_dict()["param_groups"]
         ]
         super().load_state_dict({"state": state_dict["state"], "param_groups": groups})
+
+    def _needs_second_moment(self, group: dict[str, Any]) -> bool:
+        return group["method"] == "adam"
+
+    def _update(self, group: dict[str, Any], param: Tensor, rows: Tensor | None, grad: Tensor, scale: float) -> None:
+        if group["method"] == "adam":
+            return super()._update(group, param, rows, grad, scale)
+        state, is_muon = self._state_of(group, param), group["method"] == "muon"
+        state["step"] += 1
+        if (is_muon or group["momentum"]) and "exp_avg" not in state:
+            state["exp_avg"] = torch.zeros_like(param, dtype=moment_dtype(param))
+        lr, decay, grad = float(group["lr"]), group["weight_decay"], grad.to(moment_dtype(param)) * scale
+        if is_muon:
+            return muon(param, grad if rows is None else sum_by(grad, rows, len(param)), state["exp_avg"], lr, decay)
+        return sgd(param, rows, grad, state.get("exp_avg"), lr, decay, group["momentum"])
 
     def _squared_norm(self, gradients: list[tuple[dict[str, Any], Tensor]]) -> float:
         """Shards add up over the ranks, and what all ranks hold counts once."""

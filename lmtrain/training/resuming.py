@@ -67,7 +67,7 @@ def restore_run(checkpoint: dict[str, Any], module: "LanguageModelModule", is_fi
     elif saved.vocabulary.words != module.data.prepared.vocabulary.words:
         raise InputError(f"{saved.path} has another vocabulary than the data: set vocab.file to its run's vocab.json")
     sharded = module.model.sharded_names()
-    for name, stored in saved.weights.items():
+    for name, stored in (saved.weights if is_fitting else saved.final_weights(module.model)).items():
         checkpoint["state_dict"][MODEL_PREFIX + name] = saved.tensor(stored, sharded=name in sharded)
     module.progress = saved_progress(saved, module.data.batches_per_epoch)
     if is_fitting:

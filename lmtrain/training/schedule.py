@@ -53,14 +53,19 @@ class Schedule:
             by_epochs = limits.max_epochs * -(-batches_per_epoch // accumulate)
         self.steps = min(filter(None, (by_epochs, limits.max_steps)), default=None)
         # Epochs come before max_steps, so that stopping early and going on later follows the same curve.
-        self.decay_steps = None if optim.decay == "none" else optim.decay_steps or by_epochs or limits.max_steps
-        if self.decay_steps is None and optim.decay != "none":
+        has_end = optim.decay in ("linear", "cosine")
+        self.decay_steps = optim.decay_steps or by_epochs or limits.max_steps if has_end else None
+        if self.decay_steps is None and has_end:
             raise InputError("the run's length is unknown, so optim.decay needs optim.decay_steps or trainer.max_steps")
 
     def rate_factor(self, step: int) -> float:
         """For the step that follows `step` finished ones."""
-        warmup = self._optim.warmup_steps
+        optim, warmup = self._optim, self._optim.warmup_steps
         if step < warmup:
             return (step + 1) / warmup
+        if optim.decay == "inverse_sqrt":
+            return max(optim.floor, math.sqrt(warmup / (step + 1)))
         done = min(1.0, (step - warmup) / max(1, (self.decay_steps or math.inf) - warmup))
-        return {"none": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self._optim.decay]
+        done = max(0.0, (done - optim.hold) / (1 - optim.hold))
+        left = {"none": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[optim.decay]
+        return optim.floor + (1 - optim.floor) * left

@@ -46,14 +46,18 @@ def build_tree(options: HsmOptions, corpus: Corpus) -> Tree:
     if kind == "frequency_classes":
         return counted.class_tree(counted.frequency_classes(unigram, classes), unigram, class_arity)
     if kind == "learned_classes":
-        key = _LEARNING_VERSION, corpus.seed, classes
-        learned = corpus.cached(kind, key, lambda: _cluster(corpus, classes, kind)[0].classes)
-        return counted.class_tree(learned, unigram, class_arity)
+        return counted.class_tree(learned_classes(corpus, classes), unigram, class_arity)
     if kind == "learned_binary":
         return _learned_binary(options.word_vectors, corpus)
     if not (path := Path(kind).expanduser()).is_file():
         raise InputError(f"there is no file {path}, and {unknown('tree', kind, TREES)}")
     return read_tree(path, corpus, options.arity, class_arity, corpus.report)
+
+
+def learned_classes(corpus: Corpus, count: int) -> np.ndarray:
+    """[V] each word's class."""
+    key = _LEARNING_VERSION, corpus.seed, count
+    return corpus.cached("learned_classes", key, lambda: _cluster(corpus, count, "learned_classes")[0].classes)
 
 
 def _cluster(corpus: Corpus, classes: int, purpose: str) -> tuple[Clustering, Bigrams]:

@@ -60,7 +60,7 @@ def test_bigram_proposal_favours_what_follows_the_context_and_needs_it():
 
 @pytest.mark.parametrize(("negative", "cost"), [(0.9, 0.0), (3.1, 1.6)])
 def test_ranking_worked_values(negative, cost):
-    scores = Scores(torch.tensor([[2.5]]), torch.tensor([[[negative]]]), None)
+    scores = Scores(torch.tensor([[2.5]]), torch.tensor([[[negative]]]), None, None)
     assert build_head("ranking", 2, [1, 1])._sampled_loss(scores).item() == pytest.approx(cost)
 
 

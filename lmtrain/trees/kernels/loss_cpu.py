@@ -44,9 +44,7 @@ def _decide(logits: np.ndarray, slot: int) -> float:
     if len(logits) == 1:
         loss, logits[0] = _decide_binary(logits[0], slot)
         return float(loss)
-    top, taken = logits[0], logits[slot]
-    for k in range(len(logits)):
-        top = max(top, logits[k])
+    top, taken = jit.greatest(logits), logits[slot]
     total = jit.exp_below(logits, top)
     for k in range(len(logits)):
         logits[k] /= total

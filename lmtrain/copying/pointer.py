@@ -1,0 +1,54 @@
+"""The pointer-sentinel mixture (Merity, Xiong, Bradbury and Socher, 2016).
+
+    p(i) = g · p_head(i) + Σ_{j: x_j = i} a_j,   with (a, g) = softmax(q · k_j + b_distance, sentinel)
+
+j runs over the last W inputs x. The key k_j is made from the states after and before x_j. The first lets a query ask
+for a kind of word. The second lets it ask what followed a state like its own, as a neural cache does (Grave, Joulin
+and Usunier, 2017).
+"""
+
+import torch
+from torch import Tensor, nn
+
+from lmtrain.copying.loss_cpu import fused_loss
+from lmtrain.copying.window import Window, reference_loss
+from lmtrain.heads.base import Head
+from lmtrain.numerics import jit
+from lmtrain.numerics.limits import outside_graph
+
+_KEY_WIDTH = 32
+_SENTINEL = 5.0  # with the starting biases, it leaves copying a fifth of the mass or so
+_NEAR = 16  # the starting attention falls as 1 / (_NEAR + distance)
+
+
+class Pointer(nn.Module):
+    #: The state holds the latest keys, their ids, and what the last hidden state adds to the next key.
+    state_size = 3
+
+    def __init__(self, dim: int, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self.projection = nn.Linear(dim, 3 * _KEY_WIDTH + 1)
+        self.by_distance = nn.Parameter(-torch.log1p(torch.arange(size).flip(0) / _NEAR))
+
+    def forward(self, hidden: Tensor, ids: Tensor, state: tuple[Tensor, ...]) -> tuple[Window, tuple[Tensor, ...]]:
+        """For the states [B, T, dim] that follow `ids` [B, T]."""
+        queries, own, following, sentinel = self.projection(hidden).to(self.by_distance.dtype).split(_KEY_WIDTH, 2)
+        past_keys, past_ids, before = state or (own[:, :0].mT.detach(), ids[:, :0], torch.zeros_like(own[:, :1]))
+        keys, ids = (own + torch.cat([before, following[:, :-1]], 1)).mT, torch.cat([past_ids, ids], 1)
+        window = Window(queries, sentinel[..., 0] + _SENTINEL, keys, past_keys, ids, self.by_distance)
+        first = max(0, ids.shape[1] - (self.size - 1))
+        return window, (torch.cat([past_keys, keys.detach()], 2)[..., first:], ids[:, first:], following[:, -1:])
+
+
+@outside_graph
+def summed_loss(head: Head, hidden: Tensor, window: Window, target: Tensor, context: Tensor) -> Tensor:
+    """The head's own loss is weighted by its share of each target's probability.
+
+    For an exact head, that gives the mixture's gradient. For a sampled head, the share rests on an estimate.
+    """
+    losses, from_head = head._losses_and_estimates(hidden, target, context)
+    with torch.autocast(hidden.device.type, enabled=False):
+        loss = fused_loss if jit.runs_compiled(window.queries, from_head) else reference_loss
+        total, shares = loss(window, target, from_head)
+    return total + (shares * (losses - losses.detach())).sum()

@@ -1,0 +1,51 @@
+"""What a batch's positions can copy from, and their attention over it in plain torch."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from lmtrain.heads.arguments import IGNORE_INDEX
+
+_OUTSIDE = -1e30  # finite, so that a window without the target still has finite gradients
+
+
+class Window(NamedTuple):
+    """For T positions after P earlier ones. Each attends over the last W, its own included."""
+
+    queries: Tensor  # [B, T, K]
+    sentinel: Tensor  # [B, T] the logit of not copying
+    keys: Tensor  # [B, K, T]
+    past_keys: Tensor  # [B, K, P], with P < W. They get no gradient
+    ids: Tensor  # [B, P + T] the word that each position holds
+    by_distance: Tensor  # [W] biases, the farthest first
+
+
+def log_attention(window: Window) -> Tensor:
+    """[B, T, W + 1] over each position's window, the farthest first, and then its sentinel."""
+    places = _places(window)
+    scores = window.queries @ torch.cat([window.past_keys, window.keys], 2)  # [B, T, P + T]
+    band = scores.gather(2, places.clamp(min=0).expand(len(scores), -1, -1)) + window.by_distance
+    return torch.cat([band.masked_fill(places < 0, _OUTSIDE), window.sentinel[..., None]], 2).log_softmax(2)
+
+
+def mixed(attention: Tensor, holds_word: Tensor, from_head: Tensor) -> Tensor:
+    """A word's log-probability, from `log_attention`, where the window holds the word, and the head's."""
+    parts = attention[..., :-1].masked_fill(~holds_word, _OUTSIDE), (attention[..., -1] + from_head)[..., None]
+    return torch.cat(parts, -1).logsumexp(-1)
+
+
+def reference_loss(window: Window, target: Tensor, from_head: Tensor) -> tuple[Tensor, Tensor]:
+    """(the summed loss, [B, T] the head's share of each target's probability), given the head's log-probabilities."""
+    attention, counted = log_attention(window), target != IGNORE_INDEX
+    held = F.pad(window.ids, (len(window.by_distance), 0))[:, _places(window) + len(window.by_distance)]
+    log_prob = mixed(attention, held == target[..., None], from_head)
+    return -(log_prob * counted).sum(), (attention[..., -1] + from_head - log_prob).detach().exp() * counted
+
+
+def _places(window: Window) -> Tensor:
+    """[T, W] where each position's window lies among the P + T. Negative places come before the text."""
+    past, steps, device = window.past_keys.shape[2], window.keys.shape[2], window.keys.device
+    last = torch.arange(past, past + steps, device=device)
+    return last[:, None] + torch.arange(1 - len(window.by_distance), 1, device=device)

@@ -1,0 +1,60 @@
+"""Adaptive inputs (Baevski and Auli, 2019).
+
+    x = P_c e_i,   for a word i in band c, whose rows e are `shrink` times narrower than those of the band before
+
+Bands are cut by frequency, exactly as the adaptive head cuts its clusters, so the two can share their weights.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lmtrain.config.inputs import AdaptiveInputOptions
+from lmtrain.corpus import Corpus
+from lmtrain.corpus.bands import BandWeights, band_cutoffs, band_width
+from lmtrain.inputs.base import Input
+from lmtrain.numerics.limits import outside_graph
+from lmtrain.numerics.transfer import on_host, upload
+from lmtrain.sparse.table import Table, sharding_requested
+
+
+class _Band(nn.Module):
+    def __init__(self, rows: int, dim: int, width: int, sharded: bool) -> None:
+        super().__init__()
+        self.table = Table(rows, width, std=1 / math.sqrt(width), sharded=sharded)
+        self.projection = nn.Parameter(torch.randn(dim, width) / math.sqrt(dim))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.table(rows) @ self.projection.T
+
+
+class AdaptiveInput(Input):
+    def __init__(self, dim: int, corpus: Corpus, options: AdaptiveInputOptions) -> None:
+        super().__init__(dim, corpus, options)
+        self._ranks, self._starts = corpus.ranks, np.array([0, *band_cutoffs(corpus, options.cutoffs)])
+        sizes = np.diff([*self._starts, self.vocab_size]).tolist()
+        # As in the head, the first band is never sharded, and has a row for each cluster after its words.
+        sizes[0] += len(sizes) - 1
+        self.bands: Any = nn.ModuleList(
+            _Band(size, dim, band_width(dim, options.shrink, band), band > 0 and sharding_requested())
+            for band, size in enumerate(sizes)
+        )
+
+    @outside_graph
+    def forward(self, ids: Tensor) -> Tensor:
+        """The host sorts the ids into bands. Empty bands are looked up too, since other ranks may wait for that."""
+        ranks = self._ranks[on_host(ids).numpy().reshape(-1)]
+        order = np.argsort(ranks, kind="stable")
+        members = np.split(ranks[order], np.searchsorted(ranks[order], self._starts[1:]))
+        parts = [
+            band(upload(torch.from_numpy(own - start), ids.device))
+            for band, own, start in zip(self.bands, members, self._starts, strict=True)
+        ]
+        place = upload(torch.from_numpy(np.argsort(order)), ids.device)
+        return torch.cat(parts).index_select(0, place).view(*ids.shape, self.dim)
+
+    def tied_weights(self) -> Any:
+        return BandWeights([band.table.weight for band in self.bands], [band.projection for band in self.bands[1:]])

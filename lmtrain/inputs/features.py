@@ -1,0 +1,121 @@
+"""An embedding as the sum of several rows.
+
+    x_t = word[w_t] + class[c(w_t)] + mean_g spelling[hash(g)] + Σ_n ngram[hash(w_{t-n+1} .. w_t)]
+
+g runs over the word's character n-grams (Bojanowski, Grave, Joulin and Mikolov, 2017), and the last term over the
+word n-grams that end in it (Huang et al., 2025). All but the word's own row start at zero. Both hashes are part of
+the stored format.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lmtrain.config.inputs import FeaturesOptions
+from lmtrain.corpus import Corpus
+from lmtrain.corpus.hashing import history_hashes
+from lmtrain.errors import InputError
+from lmtrain.inputs.base import Input
+from lmtrain.inputs.table import STD
+from lmtrain.numerics import jit
+from lmtrain.numerics.limits import outside_graph
+from lmtrain.numerics.transfer import on_host, upload, upload_arrays
+from lmtrain.sparse.row_gradient import sum_by
+from lmtrain.sparse.table import Table, sharding_requested
+from lmtrain.trees.build import learned_classes
+
+_SHORTEST = 3  # characters in an n-gram, where the word's two ends count as characters
+_LONGEST_WORD = 64  # characters that are read
+_ROWS_PER_WORD, _TOKENS_PER_ROW, _MOST_ROWS = 2, 8, 1 << 24
+_BLOCK_WORDS = 1 << 14
+
+
+class NgramTable(Table):
+    """Its rows are seldom seen, so the optimizer treats it apart."""
+
+
+@jit.compiled
+def _character_rows(
+    codes: np.ndarray, start: np.ndarray, words: np.ndarray, longest: int, rows: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """(the FNV-1a hash of each n-gram of these words, its word's place in `words`)."""
+    most = (start[words + 1] - start[words]).sum() * (longest - _SHORTEST + 1)
+    found, owner, count = np.empty(most, np.int64), np.empty(most, np.int64), 0
+    for place, word in enumerate(words):
+        for first in range(start[word], start[word + 1]):
+            hashed = 2166136261
+            for last in range(first, min(first + longest, start[word + 1])):
+                hashed = ((hashed ^ jit.wide(codes[last])) * 16777619) & 0xFFFFFFFF
+                if last - first + 1 >= _SHORTEST:
+                    found[count], owner[count], count = hashed % rows, place, count + 1
+    return found[:count], owner[:count]
+
+
+def _code_points(words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    marked = [f"<{word[:_LONGEST_WORD]}>" for word in words]
+    codes = np.frombuffer("".join(marked).encode("utf-32-le", "surrogatepass"), np.uint32)
+    return codes, np.cumsum([0, *map(len, marked)])
+
+
+class FeaturesInput(Input):
+    word_classes: Tensor
+
+    def __init__(self, dim: int, corpus: Corpus, options: FeaturesOptions) -> None:
+        super().__init__(dim, corpus, options)
+        sharded, self._history = sharding_requested(), options.word_order - 1
+        self.words = Table(self.vocab_size, dim, std=STD, sharded=sharded)
+        if options.word_order > 1:
+            rows = min(max(int(corpus.counts.sum()) // _TOKENS_PER_ROW, self.vocab_size), _MOST_ROWS)
+            self.ngrams = NgramTable(options.ngram_rows or rows, dim, sharded=sharded)
+        if options.character_order:
+            self.spellings = Table(options.character_rows or _ROWS_PER_WORD * self.vocab_size, dim, sharded=sharded)
+            self._codes = _code_points(corpus.spellings())
+        if options.classes:
+            count = min(options.classes, self.vocab_size)
+            self.classes = Table(count + 1, dim, sharded=sharded)  # the last is for words that the text lacks
+            classes = np.zeros(self.vocab_size, np.int64) if corpus.restoring else learned_classes(corpus, count)
+            self.register_buffer("word_classes", torch.from_numpy(classes))
+            self._host_classes = self.word_classes
+            self.register_load_state_dict_post_hook(_check_classes)
+
+    @outside_graph
+    def forward(self, ids: Tensor, before: Tensor | None = None) -> Tensor:
+        """`before` holds the ids that precede `ids`, as far as the text has any. Rows are found on the host."""
+        embedded = self._alone(ids)
+        if not self._history:
+            return embedded
+        text = on_host(ids) if before is None else torch.cat([on_host(before), on_host(ids)], 1)
+        padded = nn.functional.pad(text, (self._history + ids.shape[1] - text.shape[1], 0), value=-1)
+        hashes = history_hashes(padded.unfold(1, self._history + 1, 1).flatten(0, 1))[:, 1:]
+        rows = upload(hashes.T.remainder(self.ngrams.rows).unflatten(1, ids.shape), ids.device)
+        return sum(self.ngrams(rows), embedded)
+
+    def tied_weights(self) -> nn.Parameter:
+        return self.words.weight
+
+    @torch.no_grad()
+    def word_vectors(self) -> Tensor:
+        ids = torch.arange(self.vocab_size, device=self.words.weight.device)
+        return torch.cat([self._alone(block) for block in ids.split(_BLOCK_WORDS)])
+
+    def _alone(self, ids: Tensor) -> Tensor:
+        """The rows that depend on the word alone."""
+        embedded = self.words(ids)
+        if self.options.classes:
+            embedded = embedded + self.classes(upload(self._host_classes[on_host(ids)], ids.device))
+        if self.options.character_order:
+            words, place = np.unique(on_host(ids).numpy().reshape(-1), return_inverse=True)
+            rows, owner = _character_rows(*self._codes, words, self.options.character_order, self.spellings.rows)
+            sizes = np.bincount(owner, minlength=len(words)).clip(1)
+            *others, sizes = upload_arrays([owner, place, sizes], ids.device)
+            means = sum_by(self.spellings(upload(torch.from_numpy(rows), ids.device)), others[0], len(words))
+            embedded = embedded + (means / sizes[:, None]).index_select(0, others[1]).view(embedded.shape)
+        return embedded
+
+
+def _check_classes(features: FeaturesInput, _: object) -> None:
+    features._host_classes = loaded = features.word_classes.cpu()
+    if loaded.min() < 0 or loaded.max() >= features.classes.rows:
+        raise InputError(f"the saved word classes don't fit the input's {features.classes.rows - 1} classes")
