@@ -1,11 +1,13 @@
 """An input, an encoder and a head, as a plain module."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
 from lmtrain.config.encoders import ENCODERS
 from lmtrain.config.heads import HEADS
-from lmtrain.config.inputs import INPUTS
+from lmtrain.config.inputs import INPUTS, FeaturesOptions
 from lmtrain.config.schema import Architecture
 from lmtrain.copying import pointer
 from lmtrain.copying.mixture import CopyMixture
@@ -41,6 +43,8 @@ class LanguageModel(nn.Module):
         super().__init__()
         input_, encoder, head = architecture.input, architecture.encoder, architecture.head
         self.encoder: Encoder = ENCODERS.component(encoder.name)(encoder.options, architecture.seq_len)
+        if isinstance(input_.options, FeaturesOptions) and not self.is_causal:  # later n-grams hold the target
+            input_ = input_._replace(options=replace(input_.options, word_order=1))
         shards_input, shards_head = _placements(architecture)
         # The input is built before the head, so that one seed gives every head the same embeddings.
         with sharding(shards_input):
@@ -53,8 +57,6 @@ class LanguageModel(nn.Module):
             _require_table(self.head, f"head {head.name}")
         if architecture.tie:
             self.head.tie_weights(self.embedding.tied_weights())
-        if self.embedding._history and not self.is_causal:
-            raise InputError("word n-grams would show a two-sided encoder its target: set input.word_order=1")
         size = architecture.copy_window
         self.pointer = pointer.Pointer(self.encoder.dim, size) if size else None
 

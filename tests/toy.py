@@ -9,7 +9,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from lmtrain import load_config
+from lmtrain.corpus import checked_corpus
 from lmtrain.heads import build_head
+from lmtrain.model import LanguageModel
 from lmtrain.storage.locate import open_model
 
 ROOT = Path(__file__).parent.parent
@@ -68,6 +71,18 @@ def random_head(name, words=50, dim=6, seed=0, **options):
         for param in head.parameters():
             param += 0.5 * torch.randn(param.shape, generator=generator)
     return head
+
+
+def random_model(*overrides):
+    """A model of 50 words whose weights are far from their starting values."""
+    counts = shuffled_counts(50)
+    tokens = np.random.default_rng(0).choice(50, 600, p=counts / counts.sum())
+    architecture = load_config(None, ["encoder.dim=8", "data.seq_len=8", *overrides]).architecture
+    model = LanguageModel(architecture, checked_corpus(counts, tokens, [f"é{index}" for index in range(50)]))
+    with torch.no_grad():
+        for param in model.parameters():
+            param += 0.3 * torch.randn(param.shape)
+    return model
 
 
 def gradients(loss, module, *inputs):

@@ -24,8 +24,8 @@ class TorchAdaptive(Head):
         frequent, *clusters = np.split(unigram, cutoffs)
         with torch.no_grad():
             self.peer.head.bias.copy_(torch.from_numpy(np.log([*frequent, *map(np.sum, clusters)])))
-            for layer in (self.peer.head, *(last for _, last in self.peer.tail)):  # type: ignore[misc]
-                layer.weight.zero_()
+            for name in ("head", *(f"tail.{index}.1" for index in range(len(clusters)))):
+                self.peer.get_parameter(f"{name}.weight").zero_()
 
     def compute_log_prob(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
         return self.peer(hidden, self.ranks[target]).output

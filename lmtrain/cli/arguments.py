@@ -91,3 +91,9 @@ def natural(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"expected a whole number, not '{text}'")
     return int(text)
+
+
+def above_zero(text: str) -> float:
+    if not 0 < float(text) < float("inf"):  # argparse reports what isn't a number
+        raise argparse.ArgumentTypeError(f"expected a number above zero, not '{text}'")
+    return float(text)

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from lmtrain.cli.arguments import Commands, positive, read_config, typed
+from lmtrain.cli.arguments import Commands, above_zero, positive, read_config, typed
 from lmtrain.errors import InputError
 from lmtrain.files import check_output, write_text
 
@@ -14,11 +14,15 @@ def add_parser(commands: Commands) -> None:
     )
 
     summary = "write a tree to a file: learned from a run's hidden states, or as a config's head.tree says"
-    usage = "lmtrain tree build (RUN [--tokens N] | --config FILE_OR_NAME [key=value ...]) --out FILE"
+    usage = (
+        "lmtrain tree build (RUN [--tokens N] [--classes [WIDTH]] | --config FILE_OR_NAME [key=value ...]) --out FILE"
+    )
     build = actions.add_parser("build", help=summary, description=summary, usage=usage)
     build.add_argument("overrides", nargs="*", default=[], metavar="RUN | key=value")
     build.add_argument("--config", metavar="FILE_OR_NAME", help="a YAML file, or a built-in config")
     build.add_argument("--tokens", type=positive, default=20_000_000, help="most tokens to read (default: 20000000)")
+    classes = "learn classes from the run, not a binary tree; WIDTH is as head.tree_width (default: 1)"
+    build.add_argument("--classes", type=above_zero, nargs="?", const=1.0, metavar="WIDTH", help=classes)
     build.add_argument("--out", type=Path, required=True, metavar="FILE", help="JSON, for head.tree=FILE")
     build.set_defaults(run=run_build)
 
@@ -41,6 +45,8 @@ def run_build(args: argparse.Namespace) -> None:
     check_output(args.out)
     given = args.overrides
     from_run = not args.config and len(given) == 1 and ("=" not in given[0] or Path(given[0]).exists())
+    if args.classes and not from_run:
+        raise InputError("--classes learns from a run's hidden states. For a config, set head.tree=learned_classes")
     config = None if from_run else read_config(args)
     from lmtrain.tools.tree_view import TreeView
     from lmtrain.trees.files import write_tree
@@ -48,7 +54,7 @@ def run_build(args: argparse.Namespace) -> None:
     if config is None:
         from lmtrain.tools.relearn import relearn_tree
 
-        tree, counts = relearn_tree(given[0], args.tokens)
+        tree, counts = relearn_tree(given[0], args.tokens, args.classes)
     else:
         from lmtrain.tools.prepare import config_tree
 

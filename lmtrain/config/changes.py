@@ -23,7 +23,8 @@ def require_same_run(old: Config, new: Config, origin: object, same_text: bool =
         if before.get(key) != after.get(key) and not key.startswith(_FREE)
     }
     if lines := "".join(line for key, line in changes.items() if key not in _LOCATIONS):
-        raise InputError(f"{origin} holds a run with a different config:{lines}\nChoose another run.dir")
+        advice = "Choose another run.dir, or continue that run with --config and the config.yaml in its folder"
+        raise InputError(f"{origin} holds a run with a different config:{lines}\n{advice}")
     if not same_text:
         lines = "".join(changes.values()) or " a file's content has changed"
         raise InputError(f"{origin} holds a run on a different text:{lines}\nChoose another run.dir")

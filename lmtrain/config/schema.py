@@ -57,8 +57,6 @@ class OptimConfig(Options):
             raise InputError(f"momentum is for optim.name=sgd, not {self.name}: Adam's is optim.beta1")
         if self.decay == "inverse_sqrt" and not self.warmup_steps:
             raise InputError("decay=inverse_sqrt needs optim.warmup_steps, which sets how fast the rate falls")
-        if self.hold and self.decay not in ("linear", "cosine"):
-            raise InputError(f"hold needs optim.decay=linear or cosine, not {self.decay}")
 
 
 def _class_and_arguments(entry: Any, key: str) -> dict[str, Any]:

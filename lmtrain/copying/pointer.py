@@ -34,11 +34,12 @@ class Pointer(nn.Module):
     def forward(self, hidden: Tensor, ids: Tensor, state: tuple[Tensor, ...]) -> tuple[Window, tuple[Tensor, ...]]:
         """For the states [B, T, dim] that follow `ids` [B, T]."""
         queries, own, following, sentinel = self.projection(hidden).to(self.by_distance.dtype).split(_KEY_WIDTH, 2)
-        past_keys, past_ids, before = state or (own[:, :0].mT.detach(), ids[:, :0], torch.zeros_like(own[:, :1]))
-        keys, ids = (own + torch.cat([before, following[:, :-1]], 1)).mT, torch.cat([past_ids, ids], 1)
-        window = Window(queries, sentinel[..., 0] + _SENTINEL, keys, past_keys, ids, self.by_distance)
+        past_keys, past_ids, before = state or (own[:, :0].detach(), ids[:, :0], torch.zeros_like(own[:, :1]))
+        keys = own + torch.cat([before, following[:, :-1]], 1)
+        all_keys, ids = torch.cat([past_keys, keys.detach()], 1), torch.cat([past_ids, ids], 1)
+        window = Window(queries, sentinel[..., 0] + _SENTINEL, keys, all_keys, ids, self.by_distance)
         first = max(0, ids.shape[1] - (self.size - 1))
-        return window, (torch.cat([past_keys, keys.detach()], 2)[..., first:], ids[:, first:], following[:, -1:])
+        return window, (all_keys[:, first:], ids[:, first:], following[:, -1:])
 
 
 @outside_graph

@@ -16,8 +16,8 @@ class Window(NamedTuple):
 
     queries: Tensor  # [B, T, K]
     sentinel: Tensor  # [B, T] the logit of not copying
-    keys: Tensor  # [B, K, T]
-    past_keys: Tensor  # [B, K, P], with P < W. They get no gradient
+    keys: Tensor  # [B, T, K]
+    all_keys: Tensor  # [B, P + T, K] with P < W, and without a gradient
     ids: Tensor  # [B, P + T] the word that each position holds
     by_distance: Tensor  # [W] biases, the farthest first
 
@@ -25,7 +25,8 @@ class Window(NamedTuple):
 def log_attention(window: Window) -> Tensor:
     """[B, T, W + 1] over each position's window, the farthest first, and then its sentinel."""
     places = _places(window)
-    scores = window.queries @ torch.cat([window.past_keys, window.keys], 2)  # [B, T, P + T]
+    past_keys = window.all_keys[:, : -window.keys.shape[1]]
+    scores = window.queries @ torch.cat([past_keys, window.keys], 1).mT  # [B, T, P + T]
     band = scores.gather(2, places.clamp(min=0).expand(len(scores), -1, -1)) + window.by_distance
     return torch.cat([band.masked_fill(places < 0, _OUTSIDE), window.sentinel[..., None]], 2).log_softmax(2)
 
@@ -46,6 +47,6 @@ def reference_loss(window: Window, target: Tensor, from_head: Tensor) -> tuple[T
 
 def _places(window: Window) -> Tensor:
     """[T, W] where each position's window lies among the P + T. Negative places come before the text."""
-    past, steps, device = window.past_keys.shape[2], window.keys.shape[2], window.keys.device
-    last = torch.arange(past, past + steps, device=device)
+    (_, length), steps, device = window.ids.shape, window.keys.shape[1], window.keys.device
+    last = torch.arange(length - steps, length, device=device)
     return last[:, None] + torch.arange(1 - len(window.by_distance), 1, device=device)

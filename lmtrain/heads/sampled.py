@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from lmtrain.config.heads import SampledOptions
 from lmtrain.corpus import Corpus
@@ -65,7 +66,8 @@ class SampledHead(FlatHead):
     def _estimate(self, scores: Scores, losses: Tensor) -> Tensor:
         """The targets' log-probabilities, with the normaliser estimated from the negatives."""
         negatives = scores.negatives if self.corrects else scores.negatives - scores.log_expected[:, None]
-        return (scores.target - negatives.logsumexp(2)).clamp(max=0)
+        odds = scores.target - negatives.logsumexp(2)
+        return F.logsigmoid(odds) if self.masks_hits else odds.clamp(max=0)
 
     def compute_loss(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
         if not self._groups(len(target)):

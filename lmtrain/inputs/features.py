@@ -108,11 +108,14 @@ class FeaturesInput(Input):
         if self.options.character_order:
             words, place = np.unique(on_host(ids).numpy().reshape(-1), return_inverse=True)
             rows, owner = _character_rows(*self._codes, words, self.options.character_order, self.spellings.rows)
-            sizes = np.bincount(owner, minlength=len(words)).clip(1)
-            *others, sizes = upload_arrays([owner, place, sizes], ids.device)
-            means = sum_by(self.spellings(upload(torch.from_numpy(rows), ids.device)), others[0], len(words))
-            embedded = embedded + (means / sizes[:, None]).index_select(0, others[1]).view(embedded.shape)
+            found = rows, owner, place, np.bincount(owner, minlength=len(words)).clip(1)
+            embedded = embedded + self._mean_rows(*found, device=ids.device).view(embedded.shape)
         return embedded
+
+    def _mean_rows(self, rows: np.ndarray, *arrays: np.ndarray, device: torch.device) -> Tensor:
+        owner, place, sizes = upload_arrays(arrays, device)
+        sums = sum_by(self.spellings(upload(torch.from_numpy(rows), device)), owner, len(sizes))
+        return (sums / sizes[:, None]).index_select(0, place)
 
 
 def _check_classes(features: FeaturesInput, _: object) -> None:

@@ -14,7 +14,7 @@ from lmtrain.data.sources import LocalFiles, find_files, split_source
 from lmtrain.data.token_files import Text
 from lmtrain.errors import InputError
 from lmtrain.ngram.files import read_ngram
-from lmtrain.scoring.evaluate import RUN_UP, SEGMENT, Segments, evaluate
+from lmtrain.scoring.evaluate import BATCH_SIZE, RUN_UP, SEGMENT, Segments, evaluate
 from lmtrain.scoring.evaluation import Evaluation, Tally
 from lmtrain.scoring.scorers import Mixture, Network, Ngram, Scorer, open_scorer
 from lmtrain.storage.checkpoint import Checkpoint
@@ -100,3 +100,11 @@ class Ensemble:
         tally.add(np.arange(len(text)), self.scorer.log_probs(text, by_row=False), {})
         result = tally.result(True, all(network.model.head.calibrated for network in self.networks))
         return replace(result, weights=self.scorer.weights.tolist() if isinstance(self.scorer, Mixture) else [])
+
+
+def best_on_test(folder: Path) -> float | None:
+    """The test perplexity of the checkpoint that is best on the validation text. None if the run has none yet."""
+    if not (folder / "best.ckpt").exists():
+        return None
+    ensemble = Ensemble([str(folder / "best.ckpt")], [], {})
+    return ensemble.evaluate(ensemble.text(None, "test"), BATCH_SIZE, ranked=False).to_dict().get("ppl")

@@ -1,4 +1,4 @@
-"""A better tree from a trained model: words are alike if the encoder is in a like state before them."""
+"""A tree from a trained model: words are alike if the encoder is in a like state before them."""
 
 import numpy as np
 import torch
@@ -12,6 +12,9 @@ from lmtrain.scoring.evaluate import hidden_states
 from lmtrain.scoring.scorers import Network
 from lmtrain.storage.locate import open_model
 from lmtrain.trees.bisection import bisect
+from lmtrain.trees.build import class_shape
+from lmtrain.trees.counted import class_tree
+from lmtrain.trees.k_means import state_classes
 from lmtrain.trees.tree import Tree
 
 
@@ -30,7 +33,8 @@ def mean_hidden_states(model: LanguageModel, text: Text, mode: str, most_tokens:
     return (sums / counts.clamp(min=1)[:, None]).cpu().numpy()
 
 
-def relearn_tree(location: str, most_tokens: int) -> tuple[Tree, WordCounts]:
+def relearn_tree(location: str, most_tokens: int, width: float | None = None) -> tuple[Tree, WordCounts]:
+    """A binary tree, or with a `width` a class tree of the shape that `head.tree_width` would give."""
     checkpoint = open_model(location)
     config, vocabulary = checkpoint.config, checkpoint.vocabulary
     features = mean_hidden_states(
@@ -39,4 +43,7 @@ def relearn_tree(location: str, most_tokens: int) -> tuple[Tree, WordCounts]:
     counts = WordCounts(vocabulary.counts.astype(float), words=vocabulary.words)
     if unseen := int((~features.any(1)).sum()):
         say(f"{unseen:,} of {len(features):,} words did not come up, and share one subtree")
-    return bisect(features, counts.unigram, config.run.seed), counts
+    if width is None:
+        return bisect(features, counts.unigram, config.run.seed), counts
+    count, arity = class_shape(len(features), width)
+    return class_tree(state_classes(features, counts.unigram, count), counts.unigram, arity), counts

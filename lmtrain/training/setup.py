@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from typing import cast
 
 import torch
 from torch import nn
@@ -10,9 +11,13 @@ from lmtrain.config.schema import Architecture, Component, RunConfig
 from lmtrain.console import say
 from lmtrain.corpus import Corpus
 from lmtrain.errors import InputError
-from lmtrain.inputs.table import TableInput
+from lmtrain.inputs.features import FeaturesInput
 from lmtrain.model import LanguageModel
+from lmtrain.sparse.table import Table
+from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.storage.locate import open_model
+
+_WORD_ROWS = {"table": "embedding.weight", "features": "embedding.words.weight"}
 
 
 def new_model(architecture: Architecture, run: RunConfig, corpus: Corpus) -> LanguageModel:
@@ -38,11 +43,12 @@ def compile_for_training(encoder: nn.Module) -> None:
 
 def _copy_encoder(location: str, model: LanguageModel, architecture: Architecture, words: Sequence[str]) -> None:
     """Embeddings are matched by spelling, so the vocabulary may differ."""
-    source, table = open_model(location), model.embedding
-    if not isinstance(table, TableInput) or source.config.input.name != "table":
-        raise InputError("run.init_from copies rows of embeddings, so both runs need input.name=table")
+    source, input_ = open_model(location), model.embedding
+    if not (architecture.input.name in _WORD_ROWS and source.config.input.name in _WORD_ROWS):
+        raise InputError("run.init_from copies rows of embeddings, so both runs need input.name=table or features")
+    table = input_.words if isinstance(input_, FeaturesInput) else cast(Table, input_)
     saved = {key.removeprefix("encoder."): value for key, value in source.weights.items() if key.startswith("encoder.")}
-    embeddings, own = source.tensor(source.weights["embedding.weight"]), model.encoder.state_dict()
+    embeddings, own = source.tensor(source.weights[_WORD_ROWS[source.config.input.name]]), model.encoder.state_dict()
     same_shapes = {key: value.shape for key, value in saved.items()} == {key: value.shape for key, value in own.items()}
     if (
         source.config.encoder.name != architecture.encoder.name
@@ -54,10 +60,20 @@ def _copy_encoder(location: str, model: LanguageModel, architecture: Architectur
             f"run.init_from: the encoder of {source.path} is {_shown(theirs)}, which doesn't fit {_shown(ours)}"
         )
     model.encoder.load_state_dict(saved)
+    if source.config.architecture.input == architecture.input and list(words) == source.vocabulary.words:
+        _copy_features(source, model)
     rows = torch.tensor([source.vocabulary.ids.get(word, -1) for word in words])
     own_rows = rows[table.place.owned_rows()]
     table.weight.data[own_rows >= 0] = embeddings[own_rows[own_rows >= 0]]
     say(f"the encoder and {int((rows >= 0).sum()):,} of {len(words):,} embeddings start from {source.path}")
+
+
+def _copy_features(source: Checkpoint, model: LanguageModel) -> None:
+    """Rows are found by hashes of ids, so they mean the same only under the same vocabulary and table size."""
+    sharded = model.sharded_names()
+    for name, tensor in model.embedding.state_dict(prefix="embedding.").items():
+        if (saved := source.tensor(source.weights[name], sharded=name in sharded)).shape == tensor.shape:
+            tensor.copy_(saved)
 
 
 def _shown(encoder: Component) -> str:

@@ -29,6 +29,7 @@ HEADS = [
     ("softmax", {"maxent_order": 2}),
     ("importance", {"proposal": "bigram", "negatives": 9, "groups": 4, "maxent_order": 2}),
     ("adaptive", {"cutoffs": [5, 20]}),
+    ("importance", {"replacement": False, "negatives": 9, "groups": 4}),
 ]
 
 
@@ -228,7 +229,17 @@ class CountEachStep(Callback):
         self.work.waits.clear()
 
 
-@pytest.mark.parametrize("overrides", [[], ["head.maxent_order=3", "data.mode=sentences"], ["head.name=importance"]])
+FIT_OVERRIDES = [
+    [],
+    ["head.maxent_order=3", "data.mode=sentences"],
+    ["head.name=importance"],
+    ["input.name=features", "input.character_order=4", "input.classes=4", "head.copy_window=12", "optim.name=muon"],
+    ["input.name=adaptive", "head.name=adaptive", "head.tie=true", "optim.name=sgd", "optim.momentum=0.9"],
+    ["optim.average_from=2", "optim.average_every=1", "encoder.word_dropout=0.1", "encoder.locked_dropout=true"],
+]
+
+
+@pytest.mark.parametrize("overrides", FIT_OVERRIDES)
 def test_a_whole_fit_step_waits_once(texts, overrides):
     config = load_config(None, [*TINY, "encoder.dropout=0.1", *overrides])
     data = TextDataModule(config)

@@ -9,6 +9,8 @@ VARIANTS = [
     *((name, {}) for name in encoder_names()),
     ("lstm", {"layers": 2, "projection": 6}),
     ("gru", {"layers": 2, "projection": 6}),
+    ("lstm", {"layers": 2, "projection": 6, "skip": True, "weight_drop": 0.3, "locked_dropout": True}),
+    ("transformer", {"feedforward": 24, "layers": 1}),
     ("cbow", {"window": 1}),
     ("feedforward", {"window": 1, "layers": 2}),
 ]
@@ -83,3 +85,39 @@ def test_two_sided_cbow_is_the_mean_of_both_sides_without_the_target():
     encoder, x = build("cbow", window=2, two_sided=True), torch.randn(1, 10, 16)
     assert inputs_seen(encoder, 10, 4) == [3, 4, 6, 7]  # input 5 is position 4's target
     torch.testing.assert_close(encoder(x, ())[0][0, 4], x[0, [3, 4, 6, 7]].mean(0))
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_weight_drop_is_the_plain_layer_with_some_recurrent_weights_gone(name):
+    encoder, plain, x = build(name, weight_drop=0.5), build(name), torch.randn(3, 5, 16)
+    hidden, _ = encoder(x, ())
+    hidden.sin().sum().backward()
+    kept = encoder.layers[0].weight_hh_l0.grad != 0
+    assert 0.4 < kept.float().mean() < 0.6
+    plain.load_state_dict(encoder.state_dict())
+    torch.testing.assert_close(encoder.eval()(x, ())[0], plain(x, ())[0])
+    plain.layers[0].weight_hh_l0.data *= 2 * kept
+    torch.testing.assert_close(hidden, plain(x, ())[0])
+
+
+def test_locked_dropout_keeps_its_mask_along_a_sequence_and_word_dropout_drops_every_use_of_a_word():
+    encoder, x = build("lstm", dropout=0.5, locked_dropout=True, word_dropout=0.25), torch.ones(4, 500, 16)
+    dropped = encoder._drop(x)
+    assert (dropped == dropped[:, :1]).all() and (dropped[0] != dropped[1]).any() and dropped.max() == 2
+    scales = encoder._drop_words(x, torch.arange(500).expand(4, -1))
+    assert (scales == scales[:1, :, :1]).all() and scales.mean() == pytest.approx(1, abs=0.1)
+    assert (scales == 0).float().mean() == pytest.approx(0.25, abs=0.07)
+    assert torch.equal(encoder.eval()._drop_words(encoder._drop(x), torch.zeros(4, 500).long()), x)
+
+
+def test_skip_adds_the_embeddings():
+    plain, skipping, x = build("gru", projection=6), build("gru", projection=6, skip=True), torch.randn(2, 3, 6)
+    skipping.load_state_dict(plain.state_dict())
+    torch.testing.assert_close(skipping(x, ())[0], plain(x, ())[0] + x)
+
+
+def test_attention_dropout_acts_only_in_training_and_the_feedforward_width_is_as_given():
+    encoder, x = build("transformer", attention_dropout=0.5, feedforward=24), torch.randn(2, 8, 16)
+    assert not torch.equal(encoder(x, ())[0], encoder(x, ())[0])
+    assert torch.equal(encoder.eval()(x, ())[0], encoder(x, ())[0])
+    assert encoder.blocks[0].mlp_in.weight.shape == (24, 16)

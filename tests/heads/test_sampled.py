@@ -65,9 +65,10 @@ def test_ranking_worked_values(negative, cost):
 
 
 @pytest.mark.parametrize("name", ["importance", "nce", "negative_sampling"])
-def test_sampled_training_recovers_the_true_distribution(name):
+@pytest.mark.parametrize("sampling", [{"negatives": 32}, {"negatives": 8, "replacement": False}])
+def test_sampled_training_recovers_the_true_distribution(name, sampling):
     truth = torch.randn(12).softmax(0)
-    head = build_head(name, 1, shuffled_counts(12) + 1, negatives=32, groups=16)
+    head = build_head(name, 1, shuffled_counts(12) + 1, groups=16, **sampling)
     optimizer, hidden = RowAdam(head.parameters(), lr=0.1), torch.ones(512, 1)
     for step in range(300):
         optimizer.param_groups[0]["lr"] = 0.1 * (1 - step / 300)
@@ -83,3 +84,29 @@ def test_gradient_names_only_targets_and_negatives():
     head = build_head("importance", 4, np.ones(100_000), negatives=20)
     head(torch.randn(10, 4), torch.arange(10)).backward()
     assert 10 < head.table.weight.grad._nnz() <= 30
+
+
+def test_distinct_negatives_come_as_often_as_the_proposal_says():
+    head, groups = build_head("nce", 2, [1, 10_000, 16, 81, 16, 1], negatives=3, replacement=False), 20_000
+    # The weights are 1, 1000, 8, 27, 8 and 1. Two words are certain, and the others share the third draw.
+    expected = torch.tensor([1 / 18, 1, 8 / 18, 1, 8 / 18, 1 / 18]).double()
+    torch.testing.assert_close(3 * head.proposal.probs, expected)
+    negatives, q, _ = head._draw(torch.zeros(groups, 1).long(), None)
+    assert (negatives.diff() > 0).all() and torch.equal(q, head.proposal.probs[negatives])
+    torch.testing.assert_close(torch.bincount(negatives.flatten()).double() / groups, expected, atol=0.012, rtol=0)
+
+
+def test_negatives_with_the_targets_estimate_the_normaliser_without_bias():
+    head, values = random_head("importance", negatives=10, replacement=False), torch.rand(50).double()
+    target = torch.randint(50, (2, 6)).repeat(2000, 1)
+    negatives, q, _ = head._draw(target, None)
+    assert (negatives[:, None] == target[..., None]).any(2).all()
+    assert (values[negatives] / (10 * q)).sum(1).mean() == pytest.approx(values.sum(), rel=0.03)
+
+
+def test_importance_with_every_word_drawn_is_the_full_softmax():
+    head = random_head("importance", negatives=60, replacement=False)
+    hidden, target = torch.randn(9, 6), torch.randint(50, (9,))
+    torch.testing.assert_close(head(hidden, target, reduction="none"), -head.log_prob(hidden, target))
+    with pytest.raises(ValueError, match="not proposal=bigram"):
+        random_head("importance", replacement=False, proposal="bigram")

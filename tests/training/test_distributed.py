@@ -34,6 +34,14 @@ CASES = {
     "sharded-maxent": [*SHARDED, "head.maxent_order=2", "head.negatives=8", "optim.beta1=0"],
     "sharded": [*SHARDED, "optim.rowwise=true", "trainer.accumulate_grad_batches=2"],
     "sharded-tied": ["head.name=distributed_importance", "head.tie=true"],
+    "recipe": [
+        *("input.name=features", "input.character_order=3", "input.classes=4", "trainer.shard_embeddings=true"),
+        *("head.copy_window=12", "optim.name=muon", "optim.average_from=2", "optim.average_every=2"),
+    ],
+    "bands": [
+        *("input.name=adaptive", "head.name=adaptive", "head.tie=true", "trainer.shard_head=true"),
+        *("optim.name=sgd", "optim.momentum=0.9", "data.batch_size=2", "head.copy_window=5"),
+    ],
     "tied": ["head.name=softmax", "head.tie=true"],
     "sentences": [*SHARDED, "data.mode=sentences", "data.batch_size=2"],
     # With three ranks, one has only padding, and the others often miss a cluster.
@@ -58,10 +66,16 @@ def runs(tmp_path_factory):
         patch.setenv("LMTRAIN_CACHE", "cache")
         assert all(main(job(case, 1)) == 0 for case in CASES)
         assert main(job("sharded", "1-then-3", "trainer.max_steps=3")) == 0
+        assert main(job("recipe", "1-then-3", "trainer.max_steps=3")) == 0
         halves = [job("sharded", f"2-then-{world}", "trainer.max_steps=3") for world in (1, 3)]
         used = on_ranks(2, [*(job(case, 2) for case in CASES), *halves])
         assert main(job("sharded", "2-then-1")) == 0
-    resumed = [job("sharded", "2-then-3"), job("sharded", "1-then-3"), job("noisy", "unbroken", *NOISY)]
+    resumed = [
+        job("recipe", "1-then-3"),
+        job("sharded", "2-then-3"),
+        job("sharded", "1-then-3"),
+        job("noisy", "unbroken", *NOISY),
+    ]
     resumed += [job("noisy", "resumed", *NOISY, f"trainer.max_steps={steps}") for steps in (3, 6)]
     checks = [
         "rank_checks:sharded_head_matches_the_whole_one",

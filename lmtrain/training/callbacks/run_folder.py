@@ -142,7 +142,7 @@ class RunFolder(Checkpoint):
         config = yaml.safe_dump(self._config.to_dict(), sort_keys=False, allow_unicode=True)
         write_text(self.path / "config.yaml", config)
         write_text(self.path / "vocab.json", prepared.vocabulary.to_json())
-        write_facts(self.path, prepared)
+        write_facts(self.path, prepared, module.model.parameter_count())
 
 
 def _progress(trainer: Trainer) -> Progress:

@@ -1,0 +1,130 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from toy import metrics, random_model
+
+import lmtrain
+from lmtrain.copying.loss_cpu import fused_loss
+from lmtrain.copying.window import Window, reference_loss
+from lmtrain.encoders import encoder_names
+from lmtrain.heads import head_names
+
+CLOSE = {"rtol": 1e-3, "atol": 1e-4, "check_dtype": False}
+
+
+def random_window(steps, past, size, scale=1.0):
+    queries, keys = scale * torch.randn(3, steps, 8), torch.randn(3, steps, 8)
+    all_keys, ids = torch.cat([torch.randn(3, past, 8), keys], 1), torch.randint(9, (3, past + steps))
+    window = Window(queries, torch.randn(3, steps), keys, all_keys, ids, torch.randn(size))
+    return window, [part.requires_grad_() for part in (queries, window.sentinel, keys, window.by_distance)]
+
+
+def contexts(ids, size):
+    return torch.nn.functional.pad(ids, (size - 1, 0)).unfold(1, size, 1)
+
+
+def test_worked_value():
+    """Equal attention on the sentinel and on the last 3 of the words 7, 7, 2, 7."""
+    keys = torch.zeros(1, 4, 4)
+    window = Window(keys, torch.zeros(1, 4), keys, keys, torch.tensor([[7, 7, 2, 7]]), torch.zeros(3))
+    for loss in (fused_loss, reference_loss):
+        total, shares = loss(window, torch.tensor([[2, -100, -100, 7]]), torch.full((1, 4), 0.2).log())
+        assert total.item() == pytest.approx(-np.log(0.2 / 2) - np.log(0.2 / 4 + 2 / 4))
+        assert shares[0].tolist() == pytest.approx([1, 0, 0, 0.05 / 0.55])
+
+
+@pytest.mark.parametrize(("steps", "past", "size"), [(1, 0, 1), (5, 0, 20), (7, 19, 20), (150, 3, 10), (130, 99, 100)])
+@pytest.mark.parametrize("threads", [1, 2])
+def test_kernel_matches_the_reference_in_values_and_gradients(steps, past, size, threads):
+    torch.set_num_threads(threads)
+    (window, leaves), target = random_window(steps, past, size), torch.randint(12, (3, steps))
+    target[1, steps // 2 :], from_head, found = -100, -10 * torch.rand(3, steps), []
+    for loss in (fused_loss, reference_loss):
+        total, shares = loss(window, target, from_head)
+        found.append([total, shares, *torch.autograd.grad(0.3 * total, leaves)])
+    torch.testing.assert_close(*found, **CLOSE)
+
+
+def test_kernel_is_finite_at_extremes_and_shows_a_nan():
+    (window, leaves), target = random_window(9, 4, 6, scale=300), torch.randint(12, (3, 9))
+    total, _ = fused_loss(window, target, torch.full((3, 9), -2000.0))
+    assert all(part.isfinite().all() for part in (total, *torch.autograd.grad(total, leaves)))
+    window.all_keys[0, 5, 0] = torch.nan
+    assert fused_loss(window, target, torch.zeros(3, 9))[0].isnan()
+
+
+@pytest.mark.parametrize("name", head_names())
+def test_mixture_is_normalised_and_all_views_of_it_agree(name):
+    model, ids = random_model(f"head.name={name}", "head.copy_window=6").eval(), torch.randint(12, (2, 9))
+    output, hidden, target = model.output, model.for_output(ids)[0].detach(), torch.randint(12, (2, 9))
+    context = contexts(ids, output.context_size)
+    log_probs = output.log_probs(hidden, context=context).detach()
+    torch.testing.assert_close(log_probs.exp().sum(2), torch.ones(2, 9))
+    own = log_probs.gather(2, target[..., None])
+    torch.testing.assert_close(output.log_prob(hidden, target, context=context), own[..., 0], **CLOSE)
+    assert torch.equal(output.compute_ranks(hidden[0], target[0], context[0]), 1 + (log_probs > own).sum(2)[0])
+    for t in (0, 8):  # a window that reaches before the text, and a full one
+        for k in (1, 4, 50):
+            torch.testing.assert_close(
+                output.topk(hidden[0, t], k, context=context[0, t]), tuple(log_probs[0, t].topk(k)), **CLOSE
+            )
+        drawn = output.sample(hidden[0, t].expand(10_000, -1), context=context[0, t].expand(10_000, -1))
+        expected = 10_000 * log_probs[0, t].exp()
+        assert ((torch.bincount(drawn, minlength=50) - expected).abs() <= 4.5 * expected.sqrt() + 2).all()
+
+
+@pytest.mark.parametrize("name", ["hsm", "softmax", "adaptive", "shortlist"])
+def test_training_an_exact_head_follows_the_gradient_of_the_mixture(name):
+    model, ids, found = random_model(f"head.name={name}", "head.copy_window=6"), torch.randint(12, (2, 10)), []
+    inputs, target = ids[:, :-1], ids[:, 1:]
+    context = contexts(inputs, model.output.context_size)
+    trained = model.summed_loss(*model.read(inputs, ())[:2], target, context)
+    exact = -model.output.log_prob(model.for_output(inputs)[0], target, context=context).sum()
+    for loss in (trained, exact):
+        gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+        found.append([loss, *(gradient.to_dense() for gradient in gradients)])
+    torch.testing.assert_close(*found, **CLOSE)
+
+
+@pytest.mark.parametrize("name", ["importance", "nce", "negative_sampling", "ranking", "hybrid"])
+def test_a_sampled_head_estimates_what_it_adds_to_the_mixture(name):
+    head = random_model(f"head.name={name}", "head.negatives=50", "head.replacement=false").head
+    hidden, target = torch.randn(2, 30, 8), torch.randint(50, (2, 30))
+    target[0, :3] = -100
+    losses, estimates = head._losses_and_estimates(hidden, target, torch.zeros(2, 30, 1).long())
+    torch.testing.assert_close(losses, head(hidden, target, reduction="none"))
+    torch.testing.assert_close(estimates, head.log_prob(hidden, target), **CLOSE)  # exact, as every word is drawn
+
+
+@pytest.mark.parametrize("encoder", encoder_names())
+def test_state_makes_pieces_equal_the_whole(encoder):
+    keys = f"encoder.name={encoder}", "head.copy_window=9", "input.name=features", "input.word_order=4"
+    model, ids, state, pieces = random_model(*keys).eval(), torch.randint(50, (3, 30)), (), []
+    for piece in ids.split([1, 1, 7, 2, 14, 5], 1):
+        hidden, state = model.for_output(piece, state)
+        pieces.append(hidden)
+    torch.testing.assert_close(torch.cat(pieces, 1), model.for_output(ids)[0], **CLOSE)
+
+
+@pytest.mark.parametrize("head", ["hsm", "nce"])
+def test_a_run_learns_to_repeat_words_and_its_export_predicts_them(fit, cli, head):
+    for name, lines in (("train", 1500), ("valid", 60)):
+        pairs = np.random.default_rng(lines).integers(200, size=(lines, 2))
+        Path(f"{name}.txt").write_text("".join(f"a{a} b{b} again a{a} b{b}\n" for a, b in pairs))
+    fit(f"head.name={head}", "head.copy_window=5", "data.mode=sentences", "trainer.max_steps=120")
+    assert metrics("run", "val/ppl")[120] < 1.4 * 200 ** (2 / 6)  # only the first two words are unknown
+    cli("export", "run", "--out", "model")
+    model = lmtrain.load("model")
+    assert cli("eval", "model", "--data", "valid.txt", "--json").json["ppl"] == metrics("run", "val/ppl")[120]
+    words = ["a3", "b141", "again", "a3", "b141", "<eos>"]
+    steps = [dict(model.predict(" ".join(words[:index]), k=500))[word] for index, word in enumerate(words)]
+    assert sum(steps) == pytest.approx(model.score(["a3 b141 again a3 b141"])[0], abs=1e-4)
+    assert model.predict("a3 b141 again a3", k=1, starts_with="b1")[0] == ("b141", pytest.approx(steps[4], abs=1e-5))
+    assert model.generate("a3 b141", temperature=0) == "a3 b141 again a3 b141"
+
+
+def test_another_head_keeps_the_window():
+    Path("base.yaml").write_text("head: {name: hsm, tree: balanced, copy_window: 7}")
+    assert lmtrain.load_config("base.yaml", ["head.name=nce"]).head.copy_window == 7
