@@ -1,5 +1,6 @@
 """What the docs tell people to type is accepted, and their links lead somewhere."""
 
+import importlib.util
 import re
 import shlex
 import subprocess
@@ -37,6 +38,8 @@ def test_links_and_scripts_exist(page):
             assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
     for script in re.findall(r"\bscripts/[\w.]+\w", page.read_text()):
         assert (ROOT / script).exists(), script
+    for module in re.findall(r"python -m (lmtrain[\w.]+)", page.read_text()):
+        assert importlib.util.find_spec(module), module
 
 
 def test_python_examples_run():

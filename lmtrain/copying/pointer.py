@@ -16,7 +16,7 @@ from lmtrain.heads.base import Head
 from lmtrain.numerics import jit
 from lmtrain.numerics.limits import outside_graph
 
-_KEY_WIDTH = 32
+_NARROWEST_KEY, _WIDEST_KEY = 16, 128  # an eighth of the model's width, between these
 _SENTINEL = 5.0  # with the starting biases, it leaves copying a fifth of the mass or so
 _NEAR = 16  # the starting attention falls as 1 / (_NEAR + distance)
 
@@ -27,13 +27,13 @@ class Pointer(nn.Module):
 
     def __init__(self, dim: int, size: int) -> None:
         super().__init__()
-        self.size = size
-        self.projection = nn.Linear(dim, 3 * _KEY_WIDTH + 1)
+        self.size, self._width = size, min(max(dim // 8, _NARROWEST_KEY), _WIDEST_KEY)
+        self.projection = nn.Linear(dim, 3 * self._width + 1)
         self.by_distance = nn.Parameter(-torch.log1p(torch.arange(size).flip(0) / _NEAR))
 
     def forward(self, hidden: Tensor, ids: Tensor, state: tuple[Tensor, ...]) -> tuple[Window, tuple[Tensor, ...]]:
         """For the states [B, T, dim] that follow `ids` [B, T]."""
-        queries, own, following, sentinel = self.projection(hidden).to(self.by_distance.dtype).split(_KEY_WIDTH, 2)
+        queries, own, following, sentinel = self.projection(hidden).to(self.by_distance.dtype).split(self._width, 2)
         past_keys, past_ids, before = state or (own[:, :0].detach(), ids[:, :0], torch.zeros_like(own[:, :1]))
         keys = own + torch.cat([before, following[:, :-1]], 1)
         all_keys, ids = torch.cat([past_keys, keys.detach()], 1), torch.cat([past_ids, ids], 1)

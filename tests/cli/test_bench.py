@@ -1,5 +1,12 @@
+import json
+from pathlib import Path
+
+import pytest
 from toy import TINY
 
+from lmtrain import load_config
+from lmtrain.bench.race.__main__ import main as race
+from lmtrain.bench.race.entries import RACES, Entry, Race
 from lmtrain.heads import head_names
 
 SMALL = ["--dim", 16, "--tokens", 32, "--seconds", 0, "--json"]
@@ -24,3 +31,34 @@ def test_train_reports_both_speeds_and_leaves_no_run(cli, texts, tmp_path):
     assert list(report["milliseconds"]) == ["data", "embedding", "encoder", "head", "optimizer", "framework"]
     assert all(ms > 0 for ms in report["milliseconds"].values())  # each hook fired
     assert not (tmp_path / "run").exists()
+
+
+def test_a_race_runs_its_entries_once_and_writes_their_table_and_plot(texts, monkeypatch, capsys):
+    Path("tiny.yaml").write_text(
+        "data: {train: train.txt, valid: valid.txt, test: valid.txt, batch_size: 6, seq_len: 8}"
+    )
+    keys = f"{Path('tiny.yaml').absolute()} encoder.dim=16 trainer.max_steps=6 trainer.val_every_steps=3"
+    Path("rnnlm").write_text(
+        "#!/bin/sh\necho 'Epoch 1 entropy (bits) valid:  5.0' >&2; echo 'Test entropy 4.0' >&2; test -s train"
+    )
+    Path("rnnlm").chmod(0o755)
+    entries = {
+        "adaptive": Entry(f"{keys} head.name=torch_adaptive head.cutoffs=[9]", True),
+        "rnnlm": Entry(f"{keys.split()[0]} -hidden 8", True, "faster_rnnlm"),
+        "absent": Entry(keys, True, "release"),
+    }
+    monkeypatch.setitem(RACES, "tiny", Race("A title", entries))
+    for _ in range(2):
+        race(["tiny", "--seeds", "1", "--faster-rnnlm", "rnnlm", "--out", "out"])
+    output = capsys.readouterr()
+    assert output.err.count("seed 0") == 2 and "absent is left out" in output.err
+    (ours,), _ = json.loads(Path("out/results.json").read_text()).values()
+    assert len(ours["curve"]) == 2 and ours["test_ppl"] == pytest.approx(ours["curve"][1][1], abs=0.005)
+    assert "| tiny | rnnlm | 1 | 32.00 | 16.00 |" in Path("out/table.md").read_text()
+    assert "A title" in Path("out/time.svg").read_text()
+
+
+def test_the_races_configs_load():
+    entries = [entry for each in RACES.values() for entry in each.entries.values()]
+    ours = [entry.keys.split() for entry in entries if entry.needs is None and "torch_adaptive" not in entry.keys]
+    assert len([load_config(name, overrides) for name, *overrides in ours]) > 5

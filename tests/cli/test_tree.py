@@ -42,6 +42,14 @@ def test_relearning_starts_from_the_encoder_with_a_better_tree(cli, fit):
     fit(*small, "head.tree=tree.json", "run.init_from=first", "run.dir=better", "trainer.max_epochs=4")
 
 
+def test_classes_from_a_models_states_recover_the_groups_of_the_text(cli, fit):
+    fit("head.tree=random", "head.copy_window=4", "trainer.max_epochs=2")
+    summary = cli("tree", "build", "run", "--classes", "--out", "tree.json").out
+    classes = [line.split()[2:] for line in summary.split("commonest words)\n")[1].splitlines()]
+    assert sum(len(words) > 5 and len({word[0] for word in words[:5]}) == 1 for words in classes) >= 5
+    assert "hidden states" in cli("tree", "build", *TINY, "--classes", "2", "--out", "tree.json", status=2).err
+
+
 def test_mistakes(cli, fit):
     assert "Did you mean 'learned_classes'" in fit("head.tree=learned_class", status=2).err
     fit("head.name=softmax", "trainer.max_steps=1")

@@ -64,7 +64,9 @@ def test_embeddings_and_their_sparse_gradients_match_the_naive_sums(keys, naive)
 def test_export_scores_as_the_run_did(fit, cli, keys):
     fit(*keys, "trainer.max_steps=30")
     cli("export", "run", "--out", "model", "--word-vectors")
-    assert cli("eval", "model", "--data", "valid.txt", "--json").json["ppl"] == metrics("run", "val/ppl")[30] < 30  # the unigram model has 41
+    assert (
+        cli("eval", "model", "--data", "valid.txt", "--json").json["ppl"] == metrics("run", "val/ppl")[30] < 30
+    )  # the unigram model has 41
     assert Path("model/vectors.txt").read_text().startswith("62 16\n")
 
 

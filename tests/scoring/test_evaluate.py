@@ -91,3 +91,23 @@ def test_bad_models_are_named_and_never_run(fit, cli):
         assert message in cli("eval", model, status=2).err
     assert not Path("ran").exists()
     assert "no test split" in cli("eval", "run", "--split", "test", status=2).err
+
+
+@pytest.mark.parametrize(("context", "stride"), [(5, 3), (0, 8), (7, 1)])
+def test_context_and_stride_give_a_transformer_the_windows_of_a_paper(fit, cli, context, stride):
+    fit("encoder.name=transformer", "encoder.layers=1", "trainer.max_steps=20")
+    checkpoint, total = open_model("run"), 0.0
+    words = ["<eos>", *Path("valid.txt").read_text().replace("\n", " <eos> ").split()]
+    model, ids = checkpoint.model().eval(), torch.tensor([checkpoint.vocabulary.ids[word] for word in words])
+    for start in range(0, len(ids) - 1, stride):
+        target, first = ids[start + 1 : start + stride + 1], max(0, start - context)
+        hidden = model(ids[None, first : start + len(target)])[0][0, start - first :]
+        total -= model.head.log_prob(hidden, target).sum().item()
+    flags = "--context", context, "--stride", stride, "--json"
+    for mixture in ([], ["--mix", "run"]):
+        assert cli("eval", "run", *mixture, *flags).json["nll"] == pytest.approx(total / (len(ids) - 1), rel=1e-5)
+
+
+def test_context_is_refused_where_rows_are_scored_whole(fit, cli):
+    fit("data.mode=sentences", "trainer.max_steps=1")
+    assert "data.mode=continuous" in cli("eval", "run", "--context", "5", status=2).err

@@ -1,4 +1,4 @@
-"""Files that the first release wrote still open, score the same and resume. Never regenerate them: add a folder."""
+"""Files that earlier releases wrote still open, score the same and resume. Never regenerate them: add a folder."""
 
 import json
 import re
@@ -55,6 +55,15 @@ def test_preempted_run_ends_as_the_release_would_have_ended_it(cli):
     cli("fit", "--config", "preempted/config.yaml", *MOVED)
     unbroken = {8: 41.180275, 16: 41.430699, 24: 41.096574, 32: 41.056719, 36: 41.030632}
     assert metrics("preempted", "val/ppl") == pytest.approx(unbroken, 1e-6)
+
+
+def test_second_releases_tied_run_and_export_score_and_resume_as_they_did(cli):
+    shutil.copytree(ROOT / "tests/stored/v2", "v2", symlinks=True)
+    for model in ("v2/tied", "v2/export"):
+        assert cli("eval", model, "--data", "valid.txt", "--json").json["ppl"] == pytest.approx(41.864597, 1e-6)
+    assert "41.86" in cli("compare", "v2/tied").out
+    cli("fit", "--config", "v2/tied/config.yaml", *MOVED, "run.dir=v2/tied", "trainer.max_steps=12")
+    assert metrics("v2/tied", "val/ppl")[12] == pytest.approx(41.604148, 1e-6)
 
 
 def test_sharded_stream_of_two_ranks_goes_on_without_losing_or_repeating_a_token(cli):

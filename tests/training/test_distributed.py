@@ -104,6 +104,10 @@ def test_run_continues_on_another_number_of_ranks(runs, worlds):
     assert_same_history(runs / "sharded-1", runs / f"sharded-{worlds}")
 
 
+def test_copying_features_and_averages_continue_on_another_number_of_ranks(runs):
+    assert_same_history(runs / "recipe-1", runs / "recipe-1-then-3")
+
+
 def test_resuming_on_three_ranks_is_bit_identical(runs):
     assert_same_run(runs / "noisy-unbroken", runs / "noisy-resumed")
 

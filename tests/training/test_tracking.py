@@ -7,15 +7,19 @@ import os
 import struct
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
+from lightning.pytorch import Callback
+from numba.core.compiler_lock import global_compiler_lock
 from toy import ROOT, TINY, metrics, run_process
 from wandb.proto.wandb_internal_pb2 import Record
 
 from lmtrain.config.loader import load_config
+from lmtrain.training.fit import fit as fit_config
 
 
 def wandb_records(path):
@@ -113,3 +117,43 @@ def test_compare_warns_when_perplexities_mean_different_things(fit, cli):
     assert "small and run have different vocabularies" in error and "other is uncalibrated" in error
     assert "other and run have different validation texts" in error
     assert "not a run folder" in cli("compare", "run", "cache", status=2).err
+
+
+def test_compare_makes_one_row_of_seeds_for_a_paper(fit, cli):
+    Path("test.txt").write_text("a0 b1 c0\n")
+    keys, seeds = ["data.test=test.txt", "trainer.val_every_steps=5"], ["[a]_50%&#", "b", "c"]
+    for seed, name in enumerate(seeds):
+        fit(*keys, "trainer.max_steps=20", f"run.seed={seed}", f"run.dir={name}")
+    fit(*keys, "trainer.max_steps=20", "encoder.dim=8", "run.dir=\\input{x}--~^")
+    best = [min(metrics(name, "val/ppl").values()) for name in seeds]
+    tests = [cli("eval", f"{name}/best.ckpt", "--split", "test", "--json").json["ppl"] for name in seeds]
+    arguments = "compare", *seeds, "\\input{x}--~^", "--target", "1000", "--target", str(sorted(best)[1])
+    result = cli(*arguments, "--test", "--format", "csv")
+    together, alone = csv.DictReader(result.out.splitlines())
+    assert (together["seeds"], alone["seeds"], alone["best ppl sd"]) == ("3", "1", "") and "warning" not in result.err
+    expected = {"best ppl": np.mean(best), "best ppl sd": np.std(best, ddof=1), "test ppl": np.mean(tests)}
+    assert {name: float(together[name]) for name in expected} == pytest.approx(expected, abs=0.005)
+    first_validations = [metrics(name, "seconds")[5] for name in seeds]
+    assert float(together["seconds to 1000"]) == pytest.approx(np.mean(first_validations), abs=0.05)
+    assert together[f"seconds to {sorted(best)[1]:g}"] == ""  # one seed never got there
+    assert int(together["parameters"]) == 62 * 16 + 2 * 4 * 16 * 17 + 61 * 17
+    latex = cli(*arguments, "--format", "latex").out
+    assert rf"{{[}}a{{]}}\_50\%\&\# & 16 & 3 & {np.mean(best):.2f} $\pm$ {np.std(best, ddof=1):.2f} &" in latex
+    assert r"\textbackslash{}input\{x\}-{}-\textasciitilde{}\textasciicircum{} & 8" in latex
+    rows = Path("c/metrics.jsonl").read_text().splitlines(keepends=True)
+    Path("c/metrics.jsonl").write_text("".join(rows[:2]))
+    assert "trained for another length" in cli("compare", *seeds).err
+
+
+class CompilesOnce(Callback):
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if index == 2:
+            with global_compiler_lock:
+                time.sleep(2)
+
+
+def test_compiling_is_not_training_time(texts):
+    config = load_config(None, [*TINY, "trainer.max_steps=3", "trainer.log_every_steps=1"])
+    fit_config(config, [CompilesOnce()])
+    seconds = metrics("run", "seconds")
+    assert 0 < seconds[3] - seconds[2] < 2

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Peak memory while a head learns from a config's text, and from ten copies of that text. Linux only.
 
 The tokens are mapped from a file, as in `fit`. Its pages aren't counted, since the kernel can drop them.
@@ -10,10 +9,11 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-HEADS = {
+HEADS: dict[str, tuple[str, dict[str, Any]]] = {
     "learned classes": ("hsm", {"tree": "learned_classes"}),
     "bigram proposal": ("importance", {"proposal": "bigram"}),
     "short list": ("shortlist", {}),
@@ -31,7 +31,7 @@ def build(head: str, path: str, words: int) -> None:
 
 def peak_megabytes(head: str, path: Path, words: int) -> float:
     peak = 0
-    with subprocess.Popen([sys.executable, __file__, "--build", head, str(path), str(words)]) as job:
+    with subprocess.Popen([sys.executable, "-m", __spec__.name, "--build", head, str(path), str(words)]) as job:
         while job.poll() is None:
             _, _, rest = Path(f"/proc/{job.pid}/status").read_text().partition("RssAnon:")
             peak = max(peak, int(rest.split()[0]) if rest else 0)

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Times learning the word classes of a config's text, then of a random text with many words. Linux only."""
 
 import argparse
@@ -36,7 +35,7 @@ def main() -> None:
     args = parser.parse_args()
     measure(np.ones(100), random_text(100, 1000))  # loads the kernels
     corpus = TextDataModule(load_config(args.config, [])).corpus
-    print(measure(corpus.counts, corpus.tokens), flush=True)
+    print(measure(corpus.counts, corpus.text("the benchmark")), flush=True)
     text = random_text(args.vocab, args.tokens)
     print(measure(np.bincount(text).astype(np.float64), text))
 

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Tokenising speed beside `tokenizers`' own `encode_batch`, and memory at ten times the text.
 
 lmtrain's time runs from the file to the finished token files. The library's starts with lines in memory, and ends
@@ -11,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import tokenizers
@@ -55,7 +55,7 @@ def speeds(text: Path, keys: list[str], clock: Callable[[], float], turns: int) 
     for _ in range(turns):  # from fresh tokenizers, since both sides remember the words that they have met
         vocabulary, source = Vocabulary.from_json(stored, "the cache"), split_source(config.data, "train")
         vocabulary.encode(["loads the tokenizer"])
-        ours = lambda vocabulary=vocabulary, source=source: encode_text(source, vocabulary, "continuous")  # noqa: E731
+        ours = partial(encode_text, source, vocabulary, "continuous")
         for index, work in enumerate([ours, *(library_encoder(vocabulary, lines, ids) for ids in (True, False))]):
             start = clock()
             work()
@@ -64,7 +64,9 @@ def speeds(text: Path, keys: list[str], clock: Callable[[], float], turns: int) 
 
 
 def peak_megabytes(keys: list[str]) -> float:
-    return float(subprocess.check_output([sys.executable, __file__, "--prepare", *keys], stderr=subprocess.DEVNULL))
+    return float(
+        subprocess.check_output([sys.executable, "-m", __spec__.name, "--prepare", *keys], stderr=subprocess.DEVNULL)
+    )
 
 
 def main() -> None:

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Measures `lmtrain ngram` against KenLM: time, memory, perplexity and lookups. Needs `lmplz` and `kenlm`.
 
 With --copies N it instead estimates from a text N times as long, in which each copy spells the words differently,

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Bits per byte of `--config text` on Debian's fortunes, beside `xz -9e` on the same test text.
 
 Needs the packages fortunes and fortunes-zh, and for BPE a version of `tokenizers` with trainers.

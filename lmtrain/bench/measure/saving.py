@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """How long a checkpoint holds training, in a real `fit` with a million words.
 
 The clock is outside the run: it notes when each step's row reaches metrics.jsonl. The hold is the length of the step
@@ -58,7 +57,10 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=400, help="steps between saves: enough for a write to finish")
     parser.add_argument("--beside", type=Path, help="a checkout of another version, to measure too")
     args = parser.parse_args()
-    variants = {"in the background": ([], {}), "at once": (["checkpoint.background=false"], {})}
+    variants: dict[str, tuple[list[str], dict[str, str]]] = {
+        "in the background": ([], {}),
+        "at once": (["checkpoint.background=false"], {}),
+    }
     if args.beside:
         variants[str(args.beside)] = [], {"PYTHONPATH": str(args.beside.resolve())}
     keys = [*SETTINGS.split(), f"checkpoint.every_steps={args.every}"]

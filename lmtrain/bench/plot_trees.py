@@ -1,14 +1,14 @@
-#!/usr/bin/env python3
-"""Draws the plots of docs/benchmarks.md from that page's own tables."""
+"""Draws the plot of trees in docs/benchmarks.md from that page's own table. Run it in a checkout."""
 
 from itertools import groupby
 from pathlib import Path
+from typing import cast
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path("docs")
 
 
 def table(first_column: str) -> list[dict[str, str]]:
@@ -30,19 +30,6 @@ def label(axes: Axes, text: str, point: tuple[float, float], color: str) -> None
     axes.annotate(text, point, xytext=(6, 3), textcoords="offset points", color=color, fontsize=9)
 
 
-def against_time() -> Axes:
-    axes = new_axes("GCIDE, 117,442 words, on 2 CPU cores", "seconds from raw text")
-    seconds, perplexity = table("Epoch")
-    epochs = [(float(seconds[epoch]), float(perplexity[epoch])) for epoch in seconds if epoch.isdigit()]
-    recipes = [(float(row["Seconds"]), float(row["Perplexity"])) for row in table("Recipe on lines")]
-    axes.plot(*zip(*epochs, strict=True), "o-", color="0.45", markersize=3)
-    axes.plot(*zip(*recipes, strict=True), "o--", color="C0")
-    label(axes, "faster-rnnlm with max-ent features, by epoch", epochs[4], "0.3")
-    label(axes, "lmtrain, a whole run for each point", recipes[1], "C0")
-    axes.set_xlim(left=0)
-    return axes
-
-
 def against_rows() -> Axes:
     axes = new_axes("Trees on GCIDE, under one small LSTM", "rows read for a token")
     for tree, rows in groupby(table("Tree"), key=lambda row: row["Tree"]):
@@ -58,8 +45,7 @@ def against_rows() -> Axes:
 
 def main() -> None:
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "lmtrain"})  # small files that repeat exactly
-    for name, axes in {"time": against_time(), "trees": against_rows()}.items():
-        axes.figure.savefig(DOCS / f"{name}.svg", metadata={"Date": None, "Creator": None})
+    cast(Figure, against_rows().figure).savefig(DOCS / "trees.svg", metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Measures the memory and traffic of `distributed_importance` on gloo ranks, and projects them to a cluster.
 
 Traffic is read from the loopback interface's counter, so nothing else should use it meanwhile. Linux only.

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Times a trained tree model against a softmax on the same encoder: scoring, `predict`, and `topk`.
 
 The softmax has random weights, since its cost doesn't depend on them. Linux only.
@@ -72,7 +71,7 @@ def main() -> None:
         "a softmax's logits": lambda hidden: torch.nn.functional.linear(hidden, weight, bias),
     }
     for name, scores in peers.items():
-        dense = median_ms(lambda hidden, scores=scores: torch.topk(scores(hidden), 10), contexts[:50])
+        dense = median_ms(lambda hidden: torch.topk(scores(hidden), 10), contexts[:50])  # noqa: B023
         report(f"topk(10), beside torch.topk on {name}", by_search, dense)
 
     report(f"scoring {len(lines):,} lines", median_ms(tree.score, [lines] * 3), median_ms(models[1].score, [lines]))

@@ -1,0 +1,1 @@
+"""Perplexity against seconds, beside tuned peers: `python -m lmtrain.bench.race`."""
