@@ -1,19 +1,26 @@
-# WikiText-103 from the Hub, 267,735 words, with a hierarchical softmax. Sized for a GPU, and not tuned.
+# WikiText-103 from the Hub, 267,735 words, with a hierarchical softmax. Sized for a GPU.
+# Its features and copying are what paid on GCIDE and PTB. It has not been tuned on this text.
 data:
   dataset: Salesforce/wikitext
   name: wikitext-103-v1
   batch_size: 128
   seq_len: 64
+input:
+  name: features
+  ngram_rows: 1e6
 encoder:
   name: lstm
   dim: 1024
   projection: 512
   dropout: 0.1
+  skip: true
 head:
   name: hsm
   tree: learned_classes
+  copy_window: 512
 optim:
   lr: 2e-3
+  ngram_lr: 2e-3
   clip: 0.5
   warmup_steps: 500
   decay: linear

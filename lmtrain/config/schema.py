@@ -40,7 +40,7 @@ class OptimConfig(Options):
     rowwise: bool = option(False, "one second moment for each row of a table, not for each weight")
     maxent_lr: float = option(0.07, "peak rate of max-ent features", least=0)
     maxent_decay: float = option(0.0, "their decoupled weight decay, in the steps that touch them", least=0)
-    ngram_lr: float = option(0.01, "peak rate of the rows of hashed n-grams in input.name=features", least=0)
+    ngram_lr: float = option(0.005, "peak rate of the rows of hashed n-grams in input.name=features", least=0)
     muon_lr: float = option(0.02, "peak rate of the encoder's matrices under Muon", least=0)
     momentum: float = option(0.0, "Nesterov's, for sgd", least=0, below=1)
     warmup_steps: int = option(0, "steps of linear warm-up", least=0)

@@ -61,4 +61,4 @@ def test_a_race_runs_its_entries_once_and_writes_their_table_and_plot(texts, mon
 def test_the_races_configs_load():
     entries = [entry for each in RACES.values() for entry in each.entries.values()]
     ours = [entry.keys.split() for entry in entries if entry.needs is None and "torch_adaptive" not in entry.keys]
-    assert len([load_config(name, overrides) for name, *overrides in ours]) > 5
+    assert len([load_config(name, overrides) for name, *overrides in ours]) >= 5

@@ -14,4 +14,35 @@ class Race(NamedTuple):
     entries: dict[str, Entry]
 
 
-RACES: dict[str, Race] = {}
+_RNNLM = "gcide_hsm -bptt 32 -bptt-skip 8 -hidden 64 -direct 200 -direct-order 4"
+_HEAD_ALONE = "gcide_hsm trainer.precision=32 encoder.dim=128 optim.lr=0.012 trainer.val_every_steps=700"
+_ADAPTIVE = "head.name=torch_adaptive head.shrink=2 head.cutoffs=[300,2000,10000,40000]"
+
+RACES = {
+    "continuous": Race(
+        "Whole recipes on GCIDE as running text",
+        {
+            "gcide_hsm at 8590cbe": Entry(
+                "gcide_hsm trainer.precision=32 trainer.val_every_steps=700", True, "release"
+            ),
+            "gcide_copy": Entry("gcide_copy trainer.val_every_steps=1200"),
+            "gcide_copy_large": Entry("gcide_copy_large trainer.val_every_steps=700"),
+        },
+    ),
+    "sentences": Race(
+        "Whole recipes on GCIDE, each line alone",
+        {
+            "faster-rnnlm, sigmoid": Entry(f"{_RNNLM} -hidden-type sigmoid -alpha 0.1", True, "faster_rnnlm"),
+            "faster-rnnlm, GRU": Entry(f"{_RNNLM} -hidden-type gru -alpha 0.05", True, "faster_rnnlm"),
+            "gcide_fast": Entry("gcide_fast"),
+        },
+    ),
+    "head": Race(
+        "The head alone on GCIDE, under one LSTM of 128",
+        {
+            "torch's adaptive softmax": Entry(f"{_HEAD_ALONE} {_ADAPTIVE}", True),
+            "learned classes": Entry(f"{_HEAD_ALONE} head.tree_width=0.5"),
+        },
+    ),
+    "ptb": Race("A whole recipe on the Penn Treebank", {"ptb_copy": Entry("ptb_copy")}),
+}
