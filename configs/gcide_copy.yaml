@@ -1,4 +1,4 @@
-# Under a perplexity of 24 on GCIDE as soon as possible: a tiny LSTM with copying and hashed features.
+# A low perplexity on GCIDE as running text, in one short pass: a tiny LSTM with copying and hashed features.
 extends: gcide_hsm.yaml
 input:
   name: features

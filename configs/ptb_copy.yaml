@@ -1,4 +1,4 @@
-# The lowest perplexity on the Penn Treebank that was found for a quarter of an hour on 2 cores.
+# A low perplexity on the Penn Treebank in ten minutes on 2 cores.
 extends: ptb_hsm.yaml
 data:
   batch_size: 64

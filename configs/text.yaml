@@ -6,8 +6,6 @@ data:
 vocab:
   split: auto
   normalize: nfc
-input:
-  name: features
 encoder:
   name: lstm
   dim: ${by_text_size:32,128,256,512,1024}
@@ -19,7 +17,6 @@ head:
   maxent_order: ${by_text_size:3,5,6,4,3}
 optim:
   lr: ${by_text_size:8e-3,8e-3,6e-3,4e-3,2e-3}
-  ngram_lr: 2e-3
   maxent_lr: 0.02
   clip: 0.5
   warmup_steps: ${by_text_size:10,30,50,200,500}

@@ -108,7 +108,8 @@ class Evaluator:
     """Sums up batches from `span_batches`. `ranked` adds top-k accuracy and mean reciprocal rank, at |V| a token."""
 
     def __init__(self, model: LanguageModel, text: Text, ranked: bool = False) -> None:
-        self._model, self._text, self._ranked = model, text, ranked or not model.head.calibrated
+        can_rank = not (model.pointer and model.head._is_collective)  # a mixture's ranks need the whole table
+        self._model, self._text, self._ranked = model, text, ranked or (can_rank and not model.head.calibrated)
         self._tally = Tally(text, as_array(model.head.counts))
 
     def add(self, spans: Spans, on_chunk: Callable[[int], None] = lambda tokens: None) -> None:

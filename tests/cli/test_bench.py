@@ -38,9 +38,12 @@ def test_a_race_runs_its_entries_once_and_writes_their_table_and_plot(texts, mon
         "data: {train: train.txt, valid: valid.txt, test: valid.txt, batch_size: 6, seq_len: 8}"
     )
     keys = f"{Path('tiny.yaml').absolute()} encoder.dim=16 trainer.max_steps=6 trainer.val_every_steps=3"
-    Path("rnnlm").write_text(
-        "#!/bin/sh\necho 'Epoch 1 entropy (bits) valid:  5.0' >&2; echo 'Test entropy 4.0' >&2; test -s train"
-    )
+    printed = [  # as faster-rnnlm prints them
+        "Initial entropy (bits) valid:  1.00000",
+        "Epoch  1  lr: 1.00e-01/1.00e-01  progress:  99.20%  entropy (bits) valid:  5.00000  elapsed: 29.8s+0.5s",
+        "Test entropy 4.000000",
+    ]
+    Path("rnnlm").write_text("\n".join(["#!/bin/sh", *(f"echo '{line}' >&2" for line in printed), "test -s train"]))
     Path("rnnlm").chmod(0o755)
     entries = {
         "adaptive": Entry(f"{keys} head.name=torch_adaptive head.cutoffs=[9]", True),
@@ -61,4 +64,4 @@ def test_a_race_runs_its_entries_once_and_writes_their_table_and_plot(texts, mon
 def test_the_races_configs_load():
     entries = [entry for each in RACES.values() for entry in each.entries.values()]
     ours = [entry.keys.split() for entry in entries if entry.needs is None and "torch_adaptive" not in entry.keys]
-    assert len([load_config(name, overrides) for name, *overrides in ours]) >= 5
+    assert len([load_config(name, overrides) for name, *overrides in ours]) >= 4

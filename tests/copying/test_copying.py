@@ -128,3 +128,11 @@ def test_a_run_learns_to_repeat_words_and_its_export_predicts_them(fit, cli, hea
 def test_another_head_keeps_the_window():
     Path("base.yaml").write_text("head: {name: hsm, tree: balanced, copy_window: 7}")
     assert lmtrain.load_config("base.yaml", ["head.name=nce"]).head.copy_window == 7
+
+
+@pytest.mark.parametrize("keys", [["input.name=features", "optim.name=muon"], ["input.name=adaptive", "head.name=nce"]])
+def test_bf16_trains_about_as_float32_does(fit, keys):
+    for precision in ("32", "bf16"):
+        shared = "head.copy_window=12", "encoder.skip=true", "trainer.max_steps=20"
+        fit(*keys, *shared, f"trainer.precision={precision}", f"run.dir={precision}")
+    assert metrics("bf16", "val/ppl") == pytest.approx(metrics("32", "val/ppl"), rel=0.03)

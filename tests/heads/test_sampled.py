@@ -65,7 +65,7 @@ def test_ranking_worked_values(negative, cost):
 
 
 @pytest.mark.parametrize("name", ["importance", "nce", "negative_sampling"])
-@pytest.mark.parametrize("sampling", [{"negatives": 32}, {"negatives": 8, "replacement": False}])
+@pytest.mark.parametrize("sampling", [{"negatives": 32}, {"negatives": 8, "replacement": False, "power": 0.25}])
 def test_sampled_training_recovers_the_true_distribution(name, sampling):
     truth = torch.randn(12).softmax(0)
     head = build_head(name, 1, shuffled_counts(12) + 1, groups=16, **sampling)
@@ -101,7 +101,7 @@ def test_negatives_with_the_targets_estimate_the_normaliser_without_bias():
     target = torch.randint(50, (2, 6)).repeat(2000, 1)
     negatives, q, _ = head._draw(target, None)
     assert (negatives[:, None] == target[..., None]).any(2).all()
-    assert (values[negatives] / (10 * q)).sum(1).mean() == pytest.approx(values.sum(), rel=0.03)
+    assert (values[negatives] / (10 * q)).sum(1).mean().item() == pytest.approx(values.sum().item(), rel=0.03)
 
 
 def test_importance_with_every_word_drawn_is_the_full_softmax():

@@ -37,7 +37,9 @@ CASES = {
     "recipe": [
         *("input.name=features", "input.character_order=3", "input.classes=4", "trainer.shard_embeddings=true"),
         *("head.copy_window=12", "optim.name=muon", "optim.average_from=2", "optim.average_every=2"),
+        "optim.muon_lr=0.002",  # Muon magnifies rounding error in a gradient's weakest directions 500 times
     ],
+    "ranking-copy": ["head.name=ranking", "trainer.shard_head=true", "head.copy_window=1"],
     "bands": [
         *("input.name=adaptive", "head.name=adaptive", "head.tie=true", "trainer.shard_head=true"),
         *("optim.name=sgd", "optim.momentum=0.9", "data.batch_size=2", "head.copy_window=5"),

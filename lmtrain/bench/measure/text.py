@@ -46,6 +46,7 @@ def main() -> None:
     parser.add_argument("--vocabularies", nargs="*", choices=VOCABULARIES, default=list(VOCABULARIES))
     parser.add_argument("--fortunes", type=Path, default="/usr/share/games/fortunes")
     parser.add_argument("--out", type=Path, default="runs/fortunes")
+    parser.add_argument("--set", nargs="*", default=[], metavar="key=value", help="overrides of the config")
     args = parser.parse_args()
     write_splits(args.fortunes, args.language, folder := args.out / args.language)
     train, test = ((folder / f"{split}.txt").read_bytes() for split in ("train", "test"))
@@ -53,7 +54,7 @@ def main() -> None:
     alone, primed = xz_bits(test) / len(test), (xz_bits(train + test) - xz_bits(train)) / len(test)
     print(f"xz -9e: {alone:.3f} bits per byte, or {primed:.3f} after the training text", flush=True)
     for name in args.vocabularies:
-        keys = [f"data.{split}={folder / split}.txt" for split in ("train", "valid", "test")]
+        keys = [f"data.{split}={folder / split}.txt" for split in ("train", "valid", "test")] + args.set
         lmtrain(
             "fit", "--config", "text", *keys, *VOCABULARIES[name], f"run.dir={folder / name}", "wandb.mode=disabled"
         )

@@ -26,7 +26,6 @@ RACES = {
                 "gcide_hsm trainer.precision=32 trainer.val_every_steps=700", True, "release"
             ),
             "gcide_copy": Entry("gcide_copy trainer.val_every_steps=1200"),
-            "gcide_copy_large": Entry("gcide_copy_large trainer.val_every_steps=700"),
         },
     ),
     "sentences": Race(

@@ -53,7 +53,7 @@ def run_lmtrain(keys: Sequence[str], seed: int, folder: Path, *, test: bool, che
     program = [sys.executable, *(["-m", "lmtrain"] if checkout else ["-c", _WITH_PEER])]
     cwd, run = checkout or Path(__file__).parents[3], folder / "run"  # Python looks for lmtrain there first
     places = [f"run.dir={run}", f"run.seed={seed}", f"data.cache_dir={folder / 'cache'}", "wandb.mode=disabled"]
-    data = load_config(keys[0], keys[1:]).data
+    data = load_config(keys[0], [key for key in keys[1:] if key.startswith("data.")]).data
     places += [f"data.{split}={json.dumps(getattr(data, split))}" for split in ("train", "valid", "test")]
     curve, seconds = _timed([*program, "fit", "--config", *keys, *places], cwd, _lmtrain_perplexity)
     if not test:
@@ -63,7 +63,7 @@ def run_lmtrain(keys: Sequence[str], seed: int, folder: Path, *, test: bool, che
 
 
 def _rnnlm_perplexity(line: str) -> float | None:
-    found = re.search(r"Epoch \d+ entropy \(bits\) valid: +([\d.]+)", line)
+    found = re.search(r"entropy \(bits\) valid: +([\d.]+) +elapsed", line)
     return 2 ** float(found[1]) if found else None
 
 
