@@ -1,4 +1,4 @@
-# About a minute on the source of Python's standard library. No download.
+# A minute or two on the source of Python's standard library. No download.
 data:
   dataset: builtin:python-stdlib
   batch_size: 64
