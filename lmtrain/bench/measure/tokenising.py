@@ -55,7 +55,7 @@ def speeds(text: Path, keys: list[str], clock: Callable[[], float], turns: int) 
     for _ in range(turns):  # from fresh tokenizers, since both sides remember the words that they have met
         vocabulary, source = Vocabulary.from_json(stored, "the cache"), split_source(config.data, "train")
         vocabulary.encode(["loads the tokenizer"])
-        ours = partial(encode_text, source, vocabulary, "continuous")
+        ours: Callable[[], object] = partial(encode_text, source, vocabulary, "continuous")
         for index, work in enumerate([ours, *(library_encoder(vocabulary, lines, ids) for ids in (True, False))]):
             start = clock()
             work()
