@@ -4,47 +4,20 @@ On a CPU their row ids are unique and sorted. On a GPU they may repeat, because 
 the host wait. The optimizer sums the repeats.
 """
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lmtrain.errors import InputError
-from lmtrain.numerics import jit
-from lmtrain.sparse import buffers
 
 
 def row_gradient(rows: Tensor, values: Tensor, shape: torch.Size, *, unique: bool, sparse: bool = True) -> Tensor:
     """The gradient of a table with `values` at `rows`. `unique` promises sorted rows without repeats."""
     if not sparse and not values.is_cpu:
         return sum_by(values, rows, shape[0])
-    if sparse and not unique and len(rows) and jit.runs_compiled(values):
-        (rows, values), unique = _summed_repeats(rows, values), True
     gradient = torch.sparse_coo_tensor(rows[None], values, shape, is_coalesced=unique, check_invariants=False)
     if not sparse:
         return gradient.to_dense()
     return gradient.coalesce() if values.is_cpu else gradient
-
-
-@jit.compiled
-def _sum_sorted(rows: np.ndarray, order: np.ndarray, values: np.ndarray, unique: np.ndarray, sums: np.ndarray) -> int:
-    count = 0
-    for place in order:
-        if count and unique[count - 1] == rows[place]:
-            jit.add_scaled(sums[count - 1], np.float32(1), values[place])
-        else:
-            unique[count], out, count = rows[place], sums[count], count + 1
-            for j in range(len(out)):
-                out[j] = values[place, j]
-    return count
-
-
-def _summed_repeats(rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """What `coalesce` gives, in a third of its time."""
-    ids, flat = jit.array(rows.long()), jit.array(values).reshape(len(rows), -1)
-    order = np.sort(ids * len(ids) + np.arange(len(ids))) % len(ids)  # unique keys, for numpy's vectorised sort
-    unique, sums = np.empty_like(ids), buffers.empty(*values.shape)
-    count = _sum_sorted(ids, order, flat, unique, sums.numpy().reshape(flat.shape))
-    return torch.from_numpy(unique[:count]), sums[:count]
 
 
 def rows_and_values(gradient: Tensor) -> tuple[Tensor | None, Tensor]:

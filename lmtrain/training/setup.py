@@ -60,7 +60,8 @@ def _copy_encoder(location: str, model: LanguageModel, architecture: Architectur
             f"run.init_from: the encoder of {source.path} is {_shown(theirs)}, which doesn't fit {_shown(ours)}"
         )
     model.encoder.load_state_dict(saved)
-    if source.config.architecture.input == architecture.input and list(words) == source.vocabulary.words:
+    has_same_features = isinstance(input_, FeaturesInput) and source.config.architecture.input == architecture.input
+    if has_same_features and list(words) == source.vocabulary.words:
         _copy_features(source, model)
     rows = torch.tensor([source.vocabulary.ids.get(word, -1) for word in words])
     own_rows = rows[table.place.owned_rows()]

@@ -39,9 +39,10 @@ def _results(race: str, name: str, args: argparse.Namespace) -> list[Result]:
     stored = json.loads(path.read_text()) if path.exists() else {}
     seeds = stored.setdefault(f"{entry.needs or 'lmtrain'} {entry.keys}", [])
     is_wanted = args.only is None or any(text in name for text in args.only)
-    if entry.needs and not getattr(args, entry.needs) and not seeds:
+    is_missing = entry.needs is not None and not getattr(args, entry.needs)
+    if entry.needs and is_missing and not seeds:
         say(f"{name} is left out, since --{entry.needs.replace('_', '-')} is not given")
-    while is_wanted and len(seeds) < args.seeds and (not entry.needs or getattr(args, entry.needs)):
+    while is_wanted and not is_missing and len(seeds) < args.seeds:
         result = _run(entry, len(seeds), args)
         say(f"{race}, {name}, seed {len(seeds)}: {result.ppl:.2f} in {result.seconds:.0f} s")
         seeds.append(asdict(result))
