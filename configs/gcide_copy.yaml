@@ -3,18 +3,20 @@ extends: gcide_hsm.yaml
 input:
   name: features
 encoder:
-  dim: 64
+  dim: 80
   skip: true
 head:
   tree_width: 0.5
   maxent_order: 3
-  copy_window: 256
+  copy_window: 320
 optim:
-  lr: 0.015
-  ngram_lr: 7e-3
+  lr: 0.01
+  ngram_lr: 4e-3
+  maxent_lr: 0.04
   beta1: 0
   beta2: 0.99
   rowwise: true
-  hold: 0.3
+  weight_decay: 0.03
+  hold: 0.1
 trainer:
   precision: 32-true

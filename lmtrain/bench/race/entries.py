@@ -26,6 +26,7 @@ RACES = {
                 "gcide_hsm trainer.precision=32 trainer.val_every_steps=700", True, "release"
             ),
             "gcide_copy": Entry("gcide_copy trainer.val_every_steps=1200"),
+            "gcide_wide": Entry("gcide_wide trainer.val_every_steps=1750"),
         },
     ),
     "sentences": Race(

@@ -1,0 +1,11 @@
+# gcide_copy with four times the width, for a quarter of an hour on 2 cores.
+extends: gcide_copy.yaml
+encoder:
+  dim: 320
+head:
+  tree_width: 0.75
+  copy_window: 512
+optim:
+  lr: 5e-3
+  ngram_lr: 2.5e-3
+  maxent_lr: 0.03
