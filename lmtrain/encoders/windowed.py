@@ -1,0 +1,42 @@
+"""Encoders that attend over a window, with a key-value cache.
+
+Training sees each sequence alone. Outside training the window slides by half its length, so that every token past the
+first window has at least that half as its context. Windows fall in the same places however the text is cut.
+"""
+
+import torch
+from torch import Tensor
+
+from lmtrain.encoders.base import Encoder, State
+
+
+class Windowed(Encoder):
+    """The state is the current window's inputs, and then their cache."""
+
+    window: int
+
+    def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        if self.training:
+            return self._encode(x), ()
+        held, cache, outputs = state[0] if state else x[:, :0], state[1:], []
+        while x.shape[1]:
+            if held.shape[1] == self.window:
+                held, cache = held[:, self.stride :], ()
+            room = self.window - held.shape[1]
+            new, x = x[:, :room], x[:, room:]
+            held = torch.cat([held, new], 1)
+            hidden, cache = self._continue(new if cache else held, cache)
+            outputs.append(hidden[:, -new.shape[1] :])
+        return torch.cat(outputs, 1), (held, *cache)
+
+    @property
+    def stride(self) -> int:
+        return max(1, self.window // 2)
+
+    def _encode(self, x: Tensor) -> Tensor:
+        """The hidden states of whole sequences."""
+        raise NotImplementedError
+
+    def _continue(self, x: Tensor, cache: State) -> tuple[Tensor, State]:
+        """The hidden states of `x` after the cached positions, and a new cache of both."""
+        raise NotImplementedError

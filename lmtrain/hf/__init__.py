@@ -1,0 +1,1 @@
+"""Joins a `transformers` model's embeddings and output matrix to lmtrain's input and heads."""
