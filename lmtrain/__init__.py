@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from os import PathLike, fspath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lmtrain.version import __version__
 
@@ -11,8 +11,9 @@ if TYPE_CHECKING:
 
     from lmtrain.config.schema import Config
     from lmtrain.decoding.model import Model
+    from lmtrain.hf.sampled_loss import SampledLoss
 
-__all__ = ["__version__", "load", "load_config"]
+__all__ = ["__version__", "load", "load_config", "use_sampled_loss"]
 
 # The functions below import what they need when they are called. `lmtrain --help` then doesn't wait for torch,
 # and `lmtrain.heads` works without OmegaConf.
@@ -32,3 +33,13 @@ def load_config(source: str | PathLike[str] | None = None, overrides: Sequence[s
     from lmtrain.config import loader
 
     return loader.load_config(None if source is None else fspath(source), overrides)
+
+
+def use_sampled_loss(model: Any, counts: Any = None, *, negatives: int = 2048) -> "SampledLoss":
+    """Makes a `transformers` causal model train through sampled negatives. In `eval()` mode it stays exact.
+
+    `counts` says how often each id occurs in the training text. The result's `remove()` undoes the call.
+    """
+    from lmtrain.hf.sampled_loss import SampledLoss
+
+    return SampledLoss(model, counts, negatives)

@@ -1,10 +1,12 @@
 """Failures that the command line reports as one message, without a traceback."""
 
 import difflib
+import importlib
 import math
 import signal
 import traceback
 from collections.abc import Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -27,6 +29,14 @@ def describe_failure(error: BaseException, where: str = "") -> tuple[int, str]:
 def require_finite(what: str, value: float, steps: int) -> None:
     if not math.isfinite(value):
         raise TrainingError(f"the {what} is not finite ({value}) after {steps:,} steps")
+
+
+def require_extra(module: str, extra: str, purpose: str) -> Any:
+    """Imports an optional dependency."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(f"{purpose} needs the package {error.name}: pip install 'lmtrain[{extra}]'") from error
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:

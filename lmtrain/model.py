@@ -39,10 +39,10 @@ def _require_table(part: nn.Module, name: str) -> None:
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, architecture: Architecture, corpus: Corpus) -> None:
+    def __init__(self, architecture: Architecture, corpus: Corpus, encoder: Encoder | None = None) -> None:
         super().__init__()
-        input_, encoder, head = architecture.input, architecture.encoder, architecture.head
-        self.encoder: Encoder = ENCODERS.component(encoder.name)(encoder.options, architecture.seq_len)
+        input_, (name, options), head = architecture.input, architecture.encoder, architecture.head
+        self.encoder: Encoder = ENCODERS.component(name)(options, architecture.seq_len) if encoder is None else encoder
         if isinstance(input_.options, FeaturesOptions) and not self.is_causal:  # later n-grams hold the target
             input_ = input_._replace(options=replace(input_.options, word_order=1))
         shards_input, shards_head = _placements(architecture)

@@ -8,10 +8,11 @@ import torch
 
 from lmtrain.bench.stopwatch import Stopwatch
 from lmtrain.bench.timing import describe_machine, median_seconds
-from lmtrain.config.encoders import ENCODERS
+from lmtrain.building import build_model
 from lmtrain.config.schema import Config
 from lmtrain.distributed.devices import device_for
 from lmtrain.errors import InputError
+from lmtrain.training.datamodule import TextDataModule
 from lmtrain.training.fit import fit
 from lmtrain.training.precision import precision_for
 
@@ -63,7 +64,7 @@ def bench_train(config: Config, steps: int) -> TrainReport:
 
 def _encoder_speed(config: Config, device: torch.device, seconds: float) -> float:
     """Forward, backward and torch's fused Adam, on full batches of random embeddings."""
-    encoder = ENCODERS.component(config.encoder.name)(config.encoder_options, config.data.seq_len).to(device)
+    encoder = build_model(config.architecture, TextDataModule(config).corpus).encoder.to(device)
     batch_size, seq_len = config.data.batch_size, config.data.seq_len
     x = torch.randn(batch_size, seq_len + encoder.lookahead_tokens, encoder.dim, device=device, requires_grad=True)
     grad = torch.randn(batch_size, seq_len, encoder.dim, device=device) / (batch_size * seq_len)

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from lmtrain.cli.arguments import Commands
+from lmtrain.errors import InputError
 
 
 def add_parser(commands: Commands) -> None:
@@ -11,6 +12,7 @@ def add_parser(commands: Commands) -> None:
     parser = commands.add_parser("export", help=summary, description=summary)
     parser.add_argument("model", metavar="MODEL", help="a run folder or a checkpoint")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--format", choices=("lmtrain", "transformers"), default="lmtrain", help="what will load it (default: lmtrain)")
     parser.add_argument("--word-vectors", action="store_true", help="add vectors.txt, in word2vec's text format")
     parser.set_defaults(run=run)
 
@@ -19,5 +21,13 @@ def run(args: argparse.Namespace) -> None:
     from lmtrain.storage.export import write_export
     from lmtrain.storage.locate import open_model
 
-    write_export(open_model(args.model), args.out, word_vectors=args.word_vectors)
+    if args.word_vectors and args.format != "lmtrain":
+        raise InputError("--word-vectors is for --format lmtrain")
+    checkpoint = open_model(args.model)
+    if args.format == "transformers":
+        from lmtrain.storage.transformers_export import write_transformers
+
+        write_transformers(checkpoint, args.out)
+    else:
+        write_export(checkpoint, args.out, word_vectors=args.word_vectors)
     print(f"exported to {args.out}")

@@ -75,3 +75,10 @@ class VocabConfig(Options):
             raise InputError("eos names a token of vocab.tokenizer, which isn't set")
         if self.learn and (self.max_size or _LEAST_PIECES) < _LEAST_PIECES:
             raise InputError(f"max_size must be at least {_LEAST_PIECES} with vocab.learn: every byte is a piece")
+
+
+@dataclass
+class ModelVocab(VocabConfig):
+    """A pretrained model's vocabulary, which has an id for every row of its matrices. It is no config section."""
+
+    model: str = ""

@@ -56,6 +56,18 @@ class TransformerOptions(EncoderOptions):
             raise InputError(f"dim ({self.dim}) must be a multiple of twice the number of heads ({self.heads})")
 
 
+@dataclass
+class HfOptions(Options):
+    """The body of a `transformers` causal model. Pretrained, it brings its tokenizer, embeddings and output matrix."""
+
+    model: str | None = option(None, "a Hub name or a folder")
+    pretrained: bool = option(True, "false takes only the architecture, for any vocabulary")
+    context: int | None = option(None, "window outside training; else the model's, up to 2,048", least=2)
+    checkpointing: bool = option(False, "compute each layer again in the backward pass, to save memory")
+    freeze: int = option(0, "how many of the lowest layers stay as they are, with the embeddings", least=0)
+    distil_tokens: int = option(100_000, "tokens on which a new head learns from the pretrained one", least=1)
+
+
 ENCODERS = Registry(
     "encoder",
     EncoderOptions,
@@ -65,5 +77,6 @@ ENCODERS = Registry(
         "lstm": (RecurrentOptions, "lmtrain.encoders.recurrent:Lstm"),
         "gru": (RecurrentOptions, "lmtrain.encoders.recurrent:Gru"),
         "transformer": (TransformerOptions, "lmtrain.encoders.transformer:Transformer"),
+        "hf": (HfOptions, "lmtrain.encoders.hf.body:HfEncoder"),
     },
 )

@@ -68,10 +68,7 @@ def load_config(source: str | None, overrides: Sequence[str] = ()) -> Config:
     if source is not None:
         path = _locate(source, Path())
         layers = [{"run": {"dir": f"runs/{path.stem}"}}, *_read_layers(path, ())]
-    merged: Layer = {}
-    for layer in [*layers, _override_layer(overrides)]:
-        _apply(merged, layer)
-    config = config_from_dict(_resolve(merged))
+    config = config_from_dict(_resolve(_with_pretrained_defaults([*layers, _override_layer(overrides)])))
     for split in SPLITS:  # so that `eval --split` finds the files from any directory
         patterns = getattr(config.data, split)
         patterns[:] = [os.path.abspath(os.path.expanduser(pattern)) for pattern in patterns]
@@ -145,6 +142,25 @@ def _override_layer(overrides: Sequence[str]) -> Layer:
         )
         layer.setdefault(section, {})[name] = _parse_yaml(text, key) if is_yaml else text
     return layer
+
+
+def _with_pretrained_defaults(layers: list[Layer]) -> Layer:
+    """The usual rate would wreck a pretrained model, and the usual head would throw its output matrix away."""
+    encoder = (merged := _merged(layers)).get("encoder", {})
+    if encoder.get("name") != "hf" or str(encoder.get("pretrained")).lower() in ("false", "no", "n", "off", "0"):
+        return merged
+    defaults = _merged(_read_layers(builtin_configs()["finetune"], ()))
+    merged = _merged([{section: defaults[section] for section in ("data", "head", "optim")}, *layers])
+    if merged["head"]["name"] == "hsm":
+        merged["head"].setdefault("tree", "learned_classes")
+    return merged
+
+
+def _merged(layers: list[Layer]) -> Layer:
+    merged: Layer = {}
+    for layer in layers:
+        _apply(merged, layer)
+    return merged
 
 
 def _apply(merged: Layer, layer: Layer) -> None:

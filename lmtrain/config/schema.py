@@ -4,7 +4,7 @@ import re
 from dataclasses import asdict, dataclass, fields
 from typing import Any, NamedTuple
 
-from lmtrain.config.data import DataConfig, VocabConfig
+from lmtrain.config.data import DataConfig, ModelVocab, VocabConfig
 from lmtrain.config.encoders import ENCODERS
 from lmtrain.config.heads import HEADS
 from lmtrain.config.inputs import INPUTS
@@ -195,6 +195,20 @@ class Config:
             self.trainer.shard_head,
             self.head.copy_window,
         )
+
+    @property
+    def _vocabulary(self) -> VocabConfig:
+        """`vocab`, unless a pretrained model brings its own."""
+        if self.encoder.name != "hf" or not self.encoder_options.pretrained:
+            return self.vocab
+        if self.vocab.file or self.vocab.learn or self.vocab.split in ("words", "characters"):
+            raise InputError(
+                "a pretrained model brings its own tokenizer: leave out vocab.file, vocab.learn and vocab.split, "
+                "or set encoder.pretrained=false"
+            )
+        if not (model := self.encoder_options.model):
+            raise InputError("encoder.name=hf needs encoder.model: a Hub name, or a folder")
+        return ModelVocab(**asdict(self.vocab) | {"tokenizer": self.vocab.tokenizer or model}, model=model)
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         plain = asdict(self)

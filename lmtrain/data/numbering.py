@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from lmtrain.config.data import VocabConfig
+from lmtrain.config.data import ModelVocab, VocabConfig
 from lmtrain.console import say
 from lmtrain.data.learning import choose_splitting, learn_subwords
 from lmtrain.data.rows import Source
 from lmtrain.data.splitting import EOS, UNK, UPPER_UNK, Splitting
 from lmtrain.data.token_files import read_chunks
 from lmtrain.data.vocabulary import Vocabulary, unknown_id
-from lmtrain.data.vocabulary_files import read_as_released, read_tokenizer, read_vocabulary
+from lmtrain.data.vocabulary_files import read_as_released, read_model_vocabulary, read_tokenizer, read_vocabulary
 from lmtrain.errors import InputError
 
 
@@ -55,6 +55,8 @@ def _given_vocabulary(vocab: VocabConfig, splitting: Splitting) -> Vocabulary | 
         return None
     if vocab.min_count > 1 or vocab.max_size:
         say("vocab.min_count and vocab.max_size don't apply to a vocabulary from a file or a tokenizer")
+    if isinstance(vocab, ModelVocab):
+        return read_model_vocabulary(vocab, splitting)
     if vocab.tokenizer:
         return read_tokenizer(vocab.tokenizer, vocab.eos, splitting)
     return read_vocabulary(Path(vocab.file or ""), splitting)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from lmtrain.config.data import ModelVocab
 from lmtrain.console import say
 from lmtrain.data.formats import named_format
 from lmtrain.data.lines import line_blocks
@@ -103,6 +104,23 @@ def read_tokenizer(name: str, end: str | None, splitting: Splitting) -> Vocabula
     if vocabulary.words[vocabulary.eos] == EOS and not end:
         say(f"{name} names no end-of-text token, so rows end in {EOS}. To use one of its own, set vocab.eos")
     return vocabulary
+
+
+def read_model_vocabulary(vocab: ModelVocab, splitting: Splitting) -> Vocabulary:
+    """With exactly one id for each row of the model's matrices, whether or not the tokenizer produces it."""
+    name = os.path.expanduser(vocab.tokenizer or vocab.model)
+    config = _tokenizer_file(os.path.expanduser(vocab.model), "config.json")
+    if (path := _tokenizer_file(name, "tokenizer.json")) is None or config is None:
+        raise InputError(f"{name} has no tokenizer.json: save one with `transformers`, and give it as vocab.tokenizer")
+    spec, rows = json.loads(with_normalizers(read_text(path), splitting)), json.loads(read_text(config)).get("vocab_size")
+    # Some tokenizers list added tokens for which the text model has no row. Those are read as ordinary text.
+    spec["added_tokens"] = [token for token in spec.get("added_tokens", []) if not rows or token["id"] < rows]
+    text = json.dumps(spec)
+    if (end := vocab.eos or _configured_end(name, text)) is None:
+        raise InputError(f"{name} names no end-of-text token: set vocab.tokenizer={name} and vocab.eos")
+    own = from_tokenizer(text, splitting, end)
+    words = own.words + [f"<unused {index}>" for index in range(len(own), rows or 0)]
+    return replace(own, words=words, counts=np.zeros(len(words), np.int64))
 
 
 def from_tokenizer(spec: str, splitting: Splitting, end: str | int | None = None) -> Vocabulary:

@@ -16,6 +16,8 @@ from lmtrain.sparse.table import OutputTable, sharding_requested
 class FlatHead(MaxentHead):
     #: Whether the table is sharded even without `trainer.shard_head`.
     shards_table = False
+    #: The soft cap on a pretrained model's logits, or 0.
+    _cap = 0.0
 
     def __init__(self, dim: int, corpus: Corpus, options: Any) -> None:
         super().__init__(dim, corpus, options)
@@ -33,10 +35,14 @@ class FlatHead(MaxentHead):
 
     def compute_log_probs(self, hidden: Tensor, context: Tensor | None) -> Tensor:
         self._require_whole()
-        return softmax.all_logits(hidden, self.table.weight, self._exact_bias(), self._features(context)).log_softmax(1)
+        features = self._features(context)
+        return softmax.all_logits(hidden, self.table.weight, self._exact_bias(), features, self._cap).log_softmax(1)
 
     def compute_log_prob(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
-        return -table_softmax.losses(hidden, self.table, target, self._features(context), self._exact_bias())
+        features, bias = self._features(context), self._exact_bias()
+        if self._cap:
+            return -softmax.capped_cross_entropy(hidden, self.table.weight, bias, target, features, self._cap)
+        return -table_softmax.losses(hidden, self.table, target, features, bias)
 
     def compute_ranks(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
         if not self.table.is_sharded:

@@ -15,6 +15,7 @@ from lmtrain.config.heads import SampledOptions
 from lmtrain.corpus import Corpus
 from lmtrain.heads.flat import FlatHead
 from lmtrain.heads.proposal import Proposal
+from lmtrain.numerics.capping import soft_cap
 from lmtrain.numerics.products import product
 from lmtrain.numerics.transfer import host_copy, on_host, paired
 
@@ -101,7 +102,7 @@ class SampledHead(FlatHead):
         sizes = [target.shape[1], negatives.shape[1]]
         (target_rows, negative_rows), (target_bias, negative_bias) = rows.split(sizes, 1), biases.split(sizes, 1)
         log_expected = (draws * negative_q).log().to(hidden.dtype)
-        if self.corrects:
+        if self.corrects and not self._cap:
             negative_bias = negative_bias - log_expected
         if groups == 1:
             scores = product(hidden.squeeze(0), negative_rows.squeeze(0).T, negative_bias.squeeze(0)).to(hidden.dtype)
@@ -109,6 +110,9 @@ class SampledHead(FlatHead):
         else:
             scores = torch.baddbmm(negative_bias[:, None], hidden, negative_rows.mT).to(hidden.dtype)
         target_scores = (hidden * target_rows).sum(2) + target_bias
+        if self._cap:
+            target_scores, scores = soft_cap(target_scores, self._cap), soft_cap(scores, self._cap)
+            scores = scores - log_expected[:, None] if self.corrects else scores
         if (features := self._features(context)) is not None:
             token = grouped(torch.arange(tokens, device=target.device))[..., None]
             extra = features.of_pairs(token, torch.cat([target[..., None], negatives[:, None].expand_as(scores)], 2))

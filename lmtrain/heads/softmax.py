@@ -13,4 +13,6 @@ from lmtrain.heads.kernels.table_softmax import summed_loss
 
 class Softmax(FlatHead):
     def compute_summed_loss(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
+        if self._cap:
+            return self.compute_loss(hidden, target, context).sum()
         return summed_loss(hidden, self.table, target, self._features(context))

@@ -21,6 +21,7 @@ from lmtrain.config.heads import HEADS
 from lmtrain.config.schema import Architecture
 from lmtrain.console import progress
 from lmtrain.corpus import Corpus
+from lmtrain.distributed import ranks
 from lmtrain.encoders.hf.body import HfEncoder
 from lmtrain.encoders.hf.form import probing
 from lmtrain.files import file_identity
@@ -68,9 +69,8 @@ def start_head(model: LanguageModel, architecture: Architecture, corpus: Corpus,
     state, sharded = safetensors.torch.load(corpus.cached("distilled", key, distilled).tobytes()), model.sharded_names()
     teacher.encoder.shift.copy_(state.pop("shift"))
     teacher.encoder.scale.copy_(state.pop("scale"))
-    for name in (name.removeprefix("head.") for name in sharded if name.startswith("head.")):
-        state[name] = state[name][model.head.get_submodule(name.rpartition(".")[0]).place.owned_rows()]  # type: ignore[operator,union-attr]
-    model.head.load_state_dict(state)
+    own = ranks.place().owned_rows()
+    model.head.load_state_dict({name: part[own] if f"head.{name}" in sharded else part for name, part in state.items()})
 
 
 def _distil(architecture: Architecture, corpus: Corpus, teacher: Teacher) -> dict[str, Tensor]:

@@ -27,8 +27,8 @@ def split_text(checkpoint: Checkpoint, split: str, data: DataConfig | None = Non
     if split == "test" or (split == "valid" and data.valid):
         source = split_source(checkpoint.origin.pinned(data), split, released=vocabulary.released)
         return encode_text(source, vocabulary, data.mode)
-    config = checkpoint.config
-    prepared = prepare(config.data, config.vocab, vocabulary, checkpoint.origin.commit)  # it knows what was held out
+    config = checkpoint.config  # it knows what was held out
+    prepared = prepare(config.data, config._vocabulary, vocabulary, checkpoint.origin.commit)
     if prepared.vocabulary.words != vocabulary.words:
         raise InputError(f"the training text of {checkpoint.path} has changed since it was trained")
     return getattr(prepared, split)

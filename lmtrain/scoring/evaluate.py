@@ -18,6 +18,7 @@ from lmtrain.data.batches import IGNORE, Spans, cut_by_budget, gather, row_bound
 from lmtrain.data.token_files import Text
 from lmtrain.distributed import ranks
 from lmtrain.encoders.base import State
+from lmtrain.encoders.windowed import Windowed
 from lmtrain.model import LanguageModel
 from lmtrain.scoring.evaluation import Evaluation, Tally, perplexity
 
@@ -25,6 +26,7 @@ SEGMENT, RUN_UP = 4096, 256
 BATCH_SIZE = 32  # sequences on a rank
 TOP_K = (1, 5, 10)
 _CHUNK = 256  # positions fed at once
+_CACHED_TOKENS = 8192  # positions whose keys and values a rank holds at once
 _BLOCK_ROWS = 1 << 16
 
 
@@ -68,8 +70,16 @@ def _exactly(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _chunks(model: LanguageModel, text: Text, all_spans: Spans) -> Iterator[Scored]:
+def _chunks(model: LanguageModel, text: Text, spans: Spans) -> Iterator[Scored]:
     """This rank's part of a batch. All ranks yield equally often, some with N = 0, as sharded tables need."""
+    rows = len(spans.feed)
+    if isinstance(model.encoder, Windowed):
+        rows = max(1, _CACHED_TOKENS // min(model.encoder.window, spans.length())) * ranks.place().world
+    for first in range(0, len(spans.feed), rows):
+        yield from _chunks_of_rows(model, text, spans.take(slice(first, first + rows)))
+
+
+def _chunks_of_rows(model: LanguageModel, text: Text, all_spans: Spans) -> Iterator[Scored]:
     device, spans, longest = model.device, all_spans.share(ranks.place()), all_spans.length()
     state: State = ()
     for offset in range(0, longest, _CHUNK):

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lmtrain.building import build_model
 from lmtrain.config.loader import config_from_dict
 from lmtrain.config.schema import Architecture, Config
 from lmtrain.console import say
@@ -71,7 +72,7 @@ class Checkpoint:
     def model(self, architecture: Architecture | None = None) -> LanguageModel:
         """`architecture` may differ from the saved one in how tables are placed."""
         corpus = checked_corpus(self.vocabulary.counts, words=self.vocabulary.words, restoring=True)
-        model = LanguageModel(architecture or self.config.architecture, corpus)
+        model = build_model(architecture or self.config.architecture, corpus, self.weights)
         sharded = model.sharded_names()
         try:
             weights = self.final_weights(model).items()

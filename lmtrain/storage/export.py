@@ -4,6 +4,8 @@ import json
 import math
 import re
 import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -51,17 +53,24 @@ def read_export(folder: Path) -> Checkpoint:
     return Checkpoint(folder, config, vocabulary, weights, {})
 
 
-def write_export(checkpoint: Checkpoint, folder: Path, *, word_vectors: bool = False) -> None:
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """A folder to fill, which takes its name only once it is whole."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists: choose a new or empty folder")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_path(folder.resolve()) as partial:
+        partial.mkdir()
+        yield partial
+
+
+def write_export(checkpoint: Checkpoint, folder: Path, *, word_vectors: bool = False) -> None:
     model, vocabulary, whole = checkpoint.model(), checkpoint.vocabulary, checkpoint.config.to_dict()
     config = {part: {key: portable(value) for key, value in whole[part].items()} for part in COMPONENTS}
     config["data"] = {key: whole["data"][key] for key in _DATA_KEYS}
     tied = model.aliases()
     weights = {name: value for name, value in model.state_dict().items() if name not in tied}
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_path(folder.resolve()) as partial:
-        partial.mkdir()
+    with new_folder(folder) as partial:
         save_file({name: tensor.contiguous() for name, tensor in weights.items()}, partial / _WEIGHTS)
         manifest = format_header("export", _VERSION) | {"config": config, "tied": tied}
         manifest["crc32"] = checksum(partial / _WEIGHTS)

@@ -18,12 +18,12 @@ def estimate_to_file(config: Config, order: int, prune: Sequence[int], out: Path
     """`as_fit` takes exactly the text that `fit` trains on, so that text held out for validation stays unseen."""
     pruning_thresholds(order, prune)
     if as_fit:
-        prepared = prepare(config.data, config.vocab)
+        prepared = prepare(config.data, config._vocabulary)
         vocabulary, text = prepared.vocabulary, prepared.train
         if not prepared.whole:
             say(f"the config streams its text, so only the first {len(text):,} tokens are used: see data.sample_words")
     else:
-        vocabulary, text = read_training_text(config.data, config.vocab)
+        vocabulary, text = read_training_text(config.data, config._vocabulary)
     words = vocabulary.words + ["<unk>"] * (vocabulary.unk is None and "<unk>" not in vocabulary.ids)
     unk = words.index("<unk>") if vocabulary.unk is None else vocabulary.unk
     if not is_compact(out):

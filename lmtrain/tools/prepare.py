@@ -1,11 +1,13 @@
 """What can be learned from a config's text before any training."""
 
+from dataclasses import replace
+
 from lmtrain.config.heads import HsmOptions
 from lmtrain.config.schema import Config
 from lmtrain.corpus import Corpus
 from lmtrain.errors import InputError
-from lmtrain.model import LanguageModel
 from lmtrain.training import TextDataModule
+from lmtrain.training.setup import new_model
 from lmtrain.trees.build import build_tree
 from lmtrain.trees.tree import Tree
 
@@ -14,7 +16,7 @@ def fill_cache(config: Config) -> TextDataModule:
     """With the vocabulary, the tokens and whatever the head learns from them."""
     data = TextDataModule(config)
     _ = data.batches_per_epoch  # refuses a text that is shorter than one batch
-    LanguageModel(config.architecture, data.corpus)
+    new_model(config.architecture, replace(config.run, init_from=None), data.corpus)
     return data
 
 

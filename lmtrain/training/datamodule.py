@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningDataModule
 
+from lmtrain.config.encoders import HfOptions
 from lmtrain.config.schema import Config
 from lmtrain.console import say
 from lmtrain.corpus import Corpus
@@ -17,6 +18,7 @@ from lmtrain.data.stream import Stream
 from lmtrain.data.token_files import Text
 from lmtrain.data.vocabulary import Vocabulary
 from lmtrain.distributed import ranks
+from lmtrain.encoders.hf.loading import checked_config
 from lmtrain.errors import InputError
 from lmtrain.files import digest
 from lmtrain.scoring.evaluate import BATCH_SIZE, span_batches
@@ -29,7 +31,8 @@ class TextDataModule(LightningDataModule):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self._data, self._vocab, self._seed = config.data, config.vocab, config.run.seed
+        self._data, self._vocab, self._seed = config.data, config._vocabulary, config.run.seed
+        self._encoder = config.encoder_options
         self._loader: CachedLoader | StreamLoader | None = None
         self._stored: Vocabulary | None = None
         self._commit: str | None = None
@@ -44,6 +47,8 @@ class TextDataModule(LightningDataModule):
 
     @cached_property
     def prepared(self) -> Prepared:
+        if isinstance(self._encoder, HfOptions) and self._stored is None:
+            checked_config(self._encoder, self._data.seq_len)
         return prepare(self._data, self._vocab, self._stored, self._commit)
 
     @cached_property

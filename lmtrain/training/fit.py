@@ -100,7 +100,7 @@ def _run(config: Config, device: torch.device, more_callbacks: Sequence[Callback
             lowest = "its floor" if config.optim.floor else "zero"
             say(f"the learning rate falls to {lowest} at step {schedule.decay_steps:,}")
 
-        module = _first_rank_first(lambda: _built(LanguageModelModule(config, data, _restoring=bool(checkpoint))))
+        module = _first_rank_first(lambda: _built(LanguageModelModule(config, data, _saved=checkpoint)))
         with ranks.together():  # only now, so that bad input leaves no folder
             if ranks.place().rank == 0:
                 folder.lock()

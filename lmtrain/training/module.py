@@ -24,6 +24,7 @@ from lmtrain.model import LanguageModel, wants_sharding
 from lmtrain.scoring.evaluate import Evaluator, score_spans
 from lmtrain.scoring.evaluation import Evaluation
 from lmtrain.sparse.replicated import average_gradients
+from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.training import resuming
 from lmtrain.training.datamodule import TextDataModule
 from lmtrain.training.loader import EvaluationBatch, TrainingBatch
@@ -42,9 +43,9 @@ class LanguageModelModule(LightningModule):
     model: LanguageModel
     schedule: Schedule
 
-    def __init__(self, config: Config, data: TextDataModule, *, _restoring: bool = False) -> None:
+    def __init__(self, config: Config, data: TextDataModule, *, _saved: Checkpoint | None = None) -> None:
         super().__init__()
-        self.config, self.data, self._restoring = config, data, _restoring
+        self.config, self.data, self._saved = config, data, _saved
         self.progress = Progress()
         self.carried: State = ()  # the encoder's state after the last optimizer step
         self.evaluation: Evaluation | None = None  # the latest one
@@ -65,8 +66,8 @@ class LanguageModelModule(LightningModule):
 
     def configure_model(self) -> None:
         if not hasattr(self, "model"):
-            build = empty_model if self._restoring else new_model
-            self.model = build(self.config.architecture, self.config.run, self.data.corpus)
+            architecture, corpus, saved, self._saved = self.config.architecture, self.data.corpus, self._saved, None
+            self.model = empty_model(architecture, saved, corpus) if saved else new_model(architecture, self.config.run, corpus)
 
     def configure_optimizers(self) -> RunOptimizer:
         step_tokens = self.config.data.batch_size * self.config.data.seq_len * self.trainer.accumulate_grad_batches
@@ -90,7 +91,7 @@ class LanguageModelModule(LightningModule):
         reduce_repeatably(self.trainer.strategy.model)
         apart = {self.model.get_parameter(name) for name in self.model.sharded_names()}
         apart |= set(self.model.encoder.parameters())
-        self._replicated = [param for param in self.model.parameters() if param not in apart]
+        self._replicated = [param for param in self.model.parameters() if param.requires_grad and param not in apart]
         self._batches, self._accumulate = [], self.trainer.accumulate_grad_batches
 
     def on_train_start(self) -> None:

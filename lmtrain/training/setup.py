@@ -7,6 +7,7 @@ from typing import cast
 import torch
 from torch import nn
 
+from lmtrain.building import build_model
 from lmtrain.config.schema import Architecture, Component, RunConfig
 from lmtrain.console import say
 from lmtrain.corpus import Corpus
@@ -21,17 +22,19 @@ _WORD_ROWS = {"table": "embedding.weight", "features": "embedding.words.weight"}
 
 
 def new_model(architecture: Architecture, run: RunConfig, corpus: Corpus) -> LanguageModel:
+    if run.init_from and architecture.encoder.name == "hf":
+        raise InputError("run.init_from is not for encoder.name=hf: export that run with --format transformers, and give the folder as encoder.model")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(run.seed)
-        model = LanguageModel(architecture, corpus)
+        model = build_model(architecture, corpus)
     if run.init_from:
         _copy_encoder(run.init_from, model, architecture, corpus.spellings())
     return model
 
 
-def empty_model(architecture: Architecture, run: RunConfig, corpus: Corpus) -> LanguageModel:
+def empty_model(architecture: Architecture, saved: Checkpoint, corpus: Corpus) -> LanguageModel:
     """For a checkpoint to fill. It learns no tree, and reads no file that the config names."""
-    return LanguageModel(architecture, replace(corpus, tokens=None, restoring=True))
+    return build_model(architecture, replace(corpus, tokens=None, restoring=True), saved.weights)
 
 
 def compile_for_training(encoder: nn.Module) -> None:

@@ -15,6 +15,7 @@ from lmtrain.trees.bisection import bisect
 from lmtrain.trees.exchange import Clustering, exchange
 from lmtrain.trees.features import bigram_features, file_features
 from lmtrain.trees.files import read_tree
+from lmtrain.trees.k_means import state_classes
 from lmtrain.trees.tree import Tree
 
 _FLAT_CLASS_WORDS = 20_000
@@ -45,6 +46,8 @@ def build_tree(options: HsmOptions, corpus: Corpus) -> Tree:
         return counted.balanced(np.random.default_rng(corpus.seed).permutation(words), options.arity)
     if kind == "frequency_classes":
         return counted.class_tree(counted.frequency_classes(unigram, classes), unigram, class_arity)
+    if kind == "learned_classes" and corpus.vectors is not None:  # flat, since only a softmax of rows keeps them exact
+        return counted.class_tree(state_classes(corpus.vectors, unigram, classes, whiten=False), unigram, words)
     if kind == "learned_classes":
         return counted.class_tree(learned_classes(corpus, classes), unigram, class_arity)
     if kind == "learned_binary":
@@ -72,6 +75,8 @@ def _learned_binary(word_vectors: str | None, corpus: Corpus) -> Tree:
     def learn() -> np.ndarray:
         if path:
             features = file_features(path, corpus.spellings(), corpus.report)
+        elif corpus.vectors is not None:
+            features = corpus.vectors
         else:
             classes = max(2, round(math.sqrt(len(corpus.counts))))
             features = bigram_features(*_cluster(corpus, classes, "learned_binary"))

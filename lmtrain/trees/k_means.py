@@ -14,14 +14,15 @@ _BLOCK_WORDS = 1 << 14
 _RIDGE = 0.1  # of the mean variance, so that whitening doesn't blow up directions that hold only noise
 
 
-def state_classes(features: np.ndarray, unigram: np.ndarray, count: int) -> np.ndarray:
+def state_classes(features: np.ndarray, unigram: np.ndarray, count: int, *, whiten: bool = True) -> np.ndarray:
     """[V]. Words whose features are all zero go in one more class."""
     seen = np.flatnonzero(features.any(1))
     seen, classes = seen[np.argsort(-unigram[seen], kind="stable")], np.full(len(features), count)
     if not len(seen):
         return classes
     weights = torch.from_numpy(unigram[seen] / unigram[seen].sum()).float()[:, None]
-    points = _whitened(torch.from_numpy(features[seen]).float(), weights)
+    points = torch.from_numpy(features[seen]).float()
+    points = _whitened(points, weights) if whiten else points
     centroids = points[:count].clone()  # the commonest words start apart
     for _ in range(_ITERATIONS):
         offsets = centroids.square().sum(1) / -2

@@ -37,14 +37,18 @@ class Tree:
         """[V + N] the total weight of the words under each vertex."""
         return _subtree_sums(self.parent, np.asarray(weights, np.float64))
 
-    def unigram_biases(self, unigram: np.ndarray) -> np.ndarray:
-        """[rows] the biases that, with zero weights, give each word its probability in `unigram`."""
-        tree, log_mass = self.layout, np.log(self.subtree_sums(unigram))
+    def row_vertices(self) -> tuple[np.ndarray, np.ndarray]:
+        """[rows] twice: the child that each row scores, and what it is scored against, its sibling or its node."""
+        tree = self.layout
         node = np.repeat(np.arange(len(tree.row_start) - 1), np.diff(tree.row_start))
         child = tree.child_start[node] + np.arange(self.rows) - tree.row_start[node]
         is_binary = np.diff(tree.child_start)[node] == 2
-        against = np.where(is_binary, tree.children[tree.child_start[node] + 1], self.words + node)
-        return log_mass[tree.children[child]] - log_mass[against]
+        return tree.children[child], np.where(is_binary, tree.children[tree.child_start[node] + 1], self.words + node)
+
+    def unigram_biases(self, unigram: np.ndarray) -> np.ndarray:
+        """[rows] the biases that, with zero weights, give each word its probability in `unigram`."""
+        log_mass, (own, against) = np.log(self.subtree_sums(unigram)), self.row_vertices()
+        return log_mass[own] - log_mass[against]
 
     def rows_per_token(self, unigram: np.ndarray) -> float:
         """The expected number of rows on a token's path."""

@@ -3,12 +3,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from toy import metrics, random_model
+from toy import OWN_ENCODERS, metrics, random_model
 
 import lmtrain
 from lmtrain.copying.loss_cpu import fused_loss
 from lmtrain.copying.window import Window, reference_loss
-from lmtrain.encoders import encoder_names
 from lmtrain.heads import head_names
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4, "check_dtype": False}
@@ -98,7 +97,7 @@ def test_a_sampled_head_estimates_what_it_adds_to_the_mixture(name):
     torch.testing.assert_close(estimates, head.log_prob(hidden, target), **CLOSE)  # exact, as every word is drawn
 
 
-@pytest.mark.parametrize("encoder", encoder_names())
+@pytest.mark.parametrize("encoder", OWN_ENCODERS)
 def test_state_makes_pieces_equal_the_whole(encoder):
     keys = f"encoder.name={encoder}", "head.copy_window=9", "input.name=features", "input.word_order=4"
     model, ids, state, pieces = random_model(*keys).eval(), torch.randint(50, (3, 30)), (), []

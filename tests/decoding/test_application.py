@@ -12,16 +12,15 @@ import numpy as np
 import pytest
 from gensim.models import KeyedVectors
 from tokenizers import Tokenizer
-from toy import metrics
+from toy import OWN_ENCODERS, metrics
 
 import lmtrain
-from lmtrain.encoders import encoder_names
 from lmtrain.heads import head_names
 from lmtrain.storage.locate import open_model
 
 MODELS = [
     *([f"head.name={name}"] for name in head_names()),
-    *([f"encoder.name={name}"] for name in encoder_names() if name != "lstm"),
+    *([f"encoder.name={name}"] for name in OWN_ENCODERS if name != "lstm"),
     ["head.name=softmax", "head.tie=true", "head.maxent_order=2"],
     ["head.tree=learned_classes", "head.maxent_order=4", "data.mode=sentences"],
     ["head.name=hybrid", "head.maxent_order=3"],

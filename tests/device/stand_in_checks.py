@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from stand_in import DEVICE, Mode, counting, interpret_triton
-from toy import TINY, random_head, shuffled_counts
+from toy import OWN_ENCODERS, TINY, random_head, shuffled_counts
 
 from lmtrain import load_config
 from lmtrain.config.encoders import ENCODERS
@@ -99,7 +99,7 @@ def test_input(name):
     assert_same_on_both(INPUTS.component(name)(16, corpus, INPUTS.options(name, {})), compute)
 
 
-@pytest.mark.parametrize("name", ENCODERS.names())
+@pytest.mark.parametrize("name", OWN_ENCODERS)
 def test_encoder(name):
     x = torch.randn(2, 9, 16)
 

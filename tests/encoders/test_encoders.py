@@ -1,12 +1,11 @@
 import pytest
 import torch
-from toy import gradients
+from toy import OWN_ENCODERS, gradients
 
 from lmtrain.config.encoders import ENCODERS
-from lmtrain.encoders import encoder_names
 
 VARIANTS = [
-    *((name, {}) for name in encoder_names()),
+    *((name, {}) for name in OWN_ENCODERS),
     ("lstm", {"layers": 2, "projection": 6}),
     ("gru", {"layers": 2, "projection": 6}),
     ("lstm", {"layers": 2, "projection": 6, "skip": True, "weight_drop": 0.3, "locked_dropout": True}),
@@ -46,7 +45,7 @@ def test_state_makes_pieces_equal_the_whole(name, options):
     torch.testing.assert_close(torch.cat(pieces, 1), encoder(x, ())[0], rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", encoder_names())
+@pytest.mark.parametrize("name", OWN_ENCODERS)
 def test_compiled_encoder_gives_the_same_values_and_gradients(name, device):
     torch.compiler.reset()
     encoder, x = build(name).to(device), torch.randn(3, 8, 16, device=device, requires_grad=True)

@@ -3,11 +3,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from toy import TINY, gradients, metrics, random_model
+from toy import OWN_ENCODERS, TINY, gradients, metrics, random_model
 
 from lmtrain import load_config
 from lmtrain.corpus import Corpus
-from lmtrain.encoders import encoder_names
 from lmtrain.model import LanguageModel
 from lmtrain.storage.locate import open_model
 
@@ -105,7 +104,7 @@ def test_a_new_run_starts_from_all_of_anothers_features(fit):
     torch.testing.assert_close(new, old)
 
 
-@pytest.mark.parametrize("encoder", encoder_names())
+@pytest.mark.parametrize("encoder", OWN_ENCODERS)
 def test_every_encoder_learns_with_features_copying_and_muon(cli, texts, encoder):
     cli("fit", *TINY, *FEATURES, f"encoder.name={encoder}", "head.copy_window=20", "optim.name=muon")
     assert min(metrics("run", "val/ppl").values()) < 30

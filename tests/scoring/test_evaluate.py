@@ -3,9 +3,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from toy import toy_text
+from toy import OWN_ENCODERS, toy_text
 
-from lmtrain.encoders import encoder_names
 from lmtrain.scoring import evaluate
 from lmtrain.storage.locate import open_model
 
@@ -21,7 +20,7 @@ def distributions(rows):
 
 
 @pytest.mark.parametrize("mode", ["continuous", "sentences"])
-@pytest.mark.parametrize("encoder", encoder_names())
+@pytest.mark.parametrize("encoder", OWN_ENCODERS)
 def test_eval_equals_scoring_the_text_by_hand_at_any_batch_size(fit, cli, encoder, mode, monkeypatch):
     fit(f"encoder.name={encoder}", f"data.mode={mode}", "encoder.dropout=0.2", "trainer.max_steps=20")
     monkeypatch.setattr(evaluate, "_CHUNK", 11)

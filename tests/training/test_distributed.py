@@ -12,10 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 from on_ranks import on_ranks
-from toy import COMMAND, ROOT, TINY, assert_same_run, metrics, run_process, toy_text
+from toy import OWN_ENCODERS, COMMAND, ROOT, TINY, assert_same_run, metrics, run_process, toy_text
 
 from lmtrain.cli import main
-from lmtrain.encoders import encoder_names
 from lmtrain.files import checksum
 from lmtrain.heads import head_names
 from lmtrain.storage.checkpoint import checkpoints_in
@@ -28,7 +27,7 @@ BASE = ["fit", *TINY, "trainer.max_steps=6", "trainer.log_every_steps=1", "optim
 SHARDED = ["head.name=distributed_importance", "trainer.shard_embeddings=true"]
 CASES = {
     **{name: [f"head.name={name}"] for name in head_names()},
-    **{name: [f"encoder.name={name}"] for name in encoder_names() if name != "lstm"},
+    **{name: [f"encoder.name={name}"] for name in OWN_ENCODERS if name != "lstm"},
     "transformer": ["encoder.name=transformer", "encoder.layers=1", "data.seq_len=128"],
     "maxent": ["head.maxent_order=3", "head.maxent_size=2000"],
     "sharded-maxent": [*SHARDED, "head.maxent_order=2", "head.negatives=8", "optim.beta1=0"],

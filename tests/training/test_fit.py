@@ -3,10 +3,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from toy import assert_same_run, metrics
+from toy import OWN_ENCODERS, assert_same_run, metrics
 
 from lmtrain.config.loader import load_config
-from lmtrain.encoders import encoder_names
 from lmtrain.heads import head_names
 from lmtrain.storage.locate import open_model
 from lmtrain.training.schedule import Limits, Schedule
@@ -16,7 +15,7 @@ def unigram_perplexity(result):
     return float(result.out.split("unigram model's perplexity is ")[1].split()[0])
 
 
-@pytest.mark.parametrize("encoder", encoder_names())
+@pytest.mark.parametrize("encoder", OWN_ENCODERS)
 @pytest.mark.parametrize("head", head_names())
 def test_every_encoder_learns_with_every_head(fit, cli, encoder, head):
     options = {"cbow": ["encoder.window=2"], "transformer": ["encoder.layers=1"]}.get(encoder, [])

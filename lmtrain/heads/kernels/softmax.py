@@ -5,7 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
+from lmtrain.numerics.capping import soft_cap
 from lmtrain.numerics.limits import first_order
 from lmtrain.numerics.products import in_onednn, product
 from lmtrain.sparse.maxent import Features
@@ -32,8 +35,8 @@ def logits(hidden: Tensor, weight: Tensor, bias: Tensor, rows: slice = slice(Non
     return product(hidden, weight[rows].to(hidden.dtype).T, bias[rows].to(hidden.dtype)).to(hidden.dtype)
 
 
-def all_logits(hidden: Tensor, weight: Tensor, bias: Tensor, features: Features | None) -> Tensor:
-    plain = logits(hidden, weight, bias)
+def all_logits(hidden: Tensor, weight: Tensor, bias: Tensor, features: Features | None, cap: float = 0.0) -> Tensor:
+    plain = soft_cap(logits(hidden, weight, bias), cap)
     return plain if features is None else plain + features.of_range(0, len(weight))
 
 
@@ -146,6 +149,20 @@ def cross_entropy(
 ) -> Tensor:
     """-log softmax(hidden @ weight.T + bias + features)[target], as [N]."""
     return _TokenLosses.apply(hidden, weight, bias, features and features.weight, target, features)
+
+
+def capped_cross_entropy(
+    hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor, features: Features | None, cap: float
+) -> Tensor:
+    """`cross_entropy` of capped logits. The backward pass computes each chunk again."""
+
+    def losses(tokens: slice) -> Tensor:
+        capped = all_logits(hidden[tokens], weight, bias, features and features.take(tokens), cap)
+        return F.cross_entropy(capped, target[tokens], reduction="none")
+
+    size = max(_MIN_TRAINING_TOKENS, chunk_elements(hidden.device) // len(weight))
+    chunks = (slice(start, start + size) for start in range(0, len(hidden), size))
+    return torch.cat([checkpoint(losses, tokens, use_reentrant=False) for tokens in chunks])
 
 
 def summed_cross_entropy(

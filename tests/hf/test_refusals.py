@@ -1,0 +1,111 @@
+import json
+import os
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from tiny_hf import ARGS, save_tiny
+from toy import run_process
+
+pytestmark = pytest.mark.usefixtures("texts")
+
+
+def refusal(cli, *keys):
+    message = cli("fit", *ARGS, *keys, status=2).err.splitlines()[-1]
+    assert not Path("run").exists()
+    return message
+
+
+def edit_config(**changes):
+    path = Path("tiny/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+class RefusingHub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_response(401)
+        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_GET = do_HEAD
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.mark.parametrize(("name", "cause"), [("some/gated", "it is gated"), ("some/mistpyed", "Check the spelling")])
+def test_what_the_hub_refuses_is_one_message(name, cause):
+    with ThreadingHTTPServer(("127.0.0.1", 0), RefusingHub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": "home", "NO_PROXY": "127.0.0.1"}
+        job = run_process("fit", *ARGS, f"encoder.model={name}", env=os.environ | hub)
+        server.shutdown()
+    [message] = job.stderr.splitlines()
+    assert job.returncode == 2 and name in message and cause in message
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        (["data.seq_len=49"], "data.seq_len=49 is past the 48 positions of tiny"),
+        (["encoder.model=null"], "needs encoder.model"),
+        (["vocab.learn=bpe"], "brings its own tokenizer"),
+        (["input.name=features"], "brings its own embeddings"),
+        (["encoder.freeze=2"], "leaves nothing to train"),
+    ],
+)
+def test_keys_that_dont_fit_the_model(cli, keys, cause):
+    save_tiny()
+    assert cause in refusal(cli, *keys)
+
+
+def test_an_encoder_only_model(cli):
+    transformers.BertConfig().save_pretrained("tiny")
+    assert "not a causal language model: 'bert' is encoder-only" in refusal(cli)
+
+
+def test_a_missing_extra(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "pip install 'lmtrain[hf]'" in refusal(cli)
+
+
+def test_missing_weights_are_not_made_up(cli):
+    save_tiny()
+    edit_config(n_layer=3)
+    assert "its files lack 12 of the weights" in refusal(cli)
+
+
+def test_logits_that_cannot_be_matched_are_refused_by_name(cli, monkeypatch):
+    save_tiny()
+    forward = transformers.GPT2LMHeadModel.forward
+
+    def bent(self, *args, **keywords):
+        output = forward(self, *args, **keywords)
+        output.logits = output.logits.asinh()
+        return output
+
+    monkeypatch.setattr(transformers.GPT2LMHeadModel, "forward", bent)
+    assert "can't reproduce GPT2LMHeadModel" in refusal(cli)
+
+
+class Toucher:
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)
+
+
+def test_a_models_code_never_runs(cli):
+    save_tiny()
+    Path("tiny/own.py").write_text("open('ran', 'w')")
+    edit_config(auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
+    cli("fit", *ARGS, "trainer.max_steps=1", "run.dir=known")
+    Path("tiny/model.safetensors").unlink()
+    torch.save({"weight": Toucher()}, "tiny/pytorch_model.bin")
+    assert "cannot use tiny" in refusal(cli)
+    edit_config(model_type="its_own")
+    assert "needs code of its own, which lmtrain never runs" in refusal(cli)
+    assert not Path("ran").exists()
