@@ -32,7 +32,9 @@ def save_tiny(family="gpt2", folder="tiny", **changes):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=300, special_tokens=["<end>"], initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=300, special_tokens=["<end>"], initial_alphabet=alphabet, show_progress=False
+    )
     tokenizer.train_from_iterator(toy_text(200).splitlines(), trainer)
     ids = {"vocab_size": ROWS, "eos_token_id": 0, "bos_token_id": 0, "pad_token_id": None}
     config = transformers.AutoConfig.for_model(family, **ids | FAMILIES[family] | changes)

@@ -12,7 +12,9 @@ def add_parser(commands: Commands) -> None:
     parser = commands.add_parser("export", help=summary, description=summary)
     parser.add_argument("model", metavar="MODEL", help="a run folder or a checkpoint")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
-    parser.add_argument("--format", choices=("lmtrain", "transformers"), default="lmtrain", help="what will load it (default: lmtrain)")
+    parser.add_argument(
+        "--format", choices=("lmtrain", "transformers"), default="lmtrain", help="what will load it (default: lmtrain)"
+    )
     parser.add_argument("--word-vectors", action="store_true", help="add vectors.txt, in word2vec's text format")
     parser.set_defaults(run=run)
 

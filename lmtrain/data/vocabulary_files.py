@@ -112,7 +112,10 @@ def read_model_vocabulary(vocab: ModelVocab, splitting: Splitting) -> Vocabulary
     config = _tokenizer_file(os.path.expanduser(vocab.model), "config.json")
     if (path := _tokenizer_file(name, "tokenizer.json")) is None or config is None:
         raise InputError(f"{name} has no tokenizer.json: save one with `transformers`, and give it as vocab.tokenizer")
-    spec, rows = json.loads(with_normalizers(read_text(path), splitting)), json.loads(read_text(config)).get("vocab_size")
+    spec, rows = (
+        json.loads(with_normalizers(read_text(path), splitting)),
+        json.loads(read_text(config)).get("vocab_size"),
+    )
     # Some tokenizers list added tokens for which the text model has no row. Those are read as ordinary text.
     spec["added_tokens"] = [token for token in spec.get("added_tokens", []) if not rows or token["id"] < rows]
     text = json.dumps(spec)

@@ -58,7 +58,9 @@ def start_head(model: LanguageModel, architecture: Architecture, corpus: Corpus,
     options, checksum = asdict(architecture.head.options), 0
     for tensor in (*teacher.encoder.parameters(), teacher.embeddings, teacher.output.weight):
         checksum = zlib.crc32(tensor.detach().contiguous().numpy().data, checksum)
-    files = [file_identity(Path(value)) for value in options.values() if isinstance(value, str) and os.path.isfile(value)]
+    files = [
+        file_identity(Path(value)) for value in options.values() if isinstance(value, str) and os.path.isfile(value)
+    ]
     sample = corpus.seed, architecture.seq_len, teacher.encoder.options.distil_tokens
     key = _VERSION, checksum, teacher.encoder.blueprint.config, architecture.head.name, options, files, sample
 

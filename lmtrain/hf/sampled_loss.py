@@ -61,8 +61,12 @@ class SampledLoss:
     def _summed(self, hidden: Tensor, targets: Tensor) -> Tensor:
         output = self._model.get_output_embeddings()
         drawn, probs = self._proposal._distinct(self._negatives, targets.cpu().numpy()[None])
-        ids, log_included = (torch.from_numpy(part[0]).to(hidden.device) for part in (drawn, np.log(self._negatives * probs)))
-        logits = self._form.logits(hidden, F.embedding(ids, output.weight), None if output.bias is None else output.bias[ids])
+        ids, log_included = (
+            torch.from_numpy(part[0]).to(hidden.device) for part in (drawn, np.log(self._negatives * probs))
+        )
+        logits = self._form.logits(
+            hidden, F.embedding(ids, output.weight), None if output.bias is None else output.bias[ids]
+        )
         return F.cross_entropy(logits - log_included.float(), torch.searchsorted(ids, targets), reduction="sum")
 
     def _before_model(self, model: Any, args: Any, keywords: dict[str, Any]) -> None:

@@ -67,7 +67,9 @@ class LanguageModelModule(LightningModule):
     def configure_model(self) -> None:
         if not hasattr(self, "model"):
             architecture, corpus, saved, self._saved = self.config.architecture, self.data.corpus, self._saved, None
-            self.model = empty_model(architecture, saved, corpus) if saved else new_model(architecture, self.config.run, corpus)
+            self.model = (
+                empty_model(architecture, saved, corpus) if saved else new_model(architecture, self.config.run, corpus)
+            )
 
     def configure_optimizers(self) -> RunOptimizer:
         step_tokens = self.config.data.batch_size * self.config.data.seq_len * self.trainer.accumulate_grad_batches

@@ -79,7 +79,9 @@ def test_a_tuned_model_opens_without_its_source_and_exports_to_transformers(cli,
     assert sentence_log_prob(served, rows[0]) > sentence_log_prob(original, rows[0]) + 1
     assert served.num_parameters() == original.num_parameters()
     greedy = served.generate(torch.tensor([[0, *rows[0]]]), max_new_tokens=12, do_sample=False)[0]
-    assert model.generate(SENTENCES[0], max_tokens=12, temperature=0) == tokenizer.decode(greedy, skip_special_tokens=True)
+    assert model.generate(SENTENCES[0], max_tokens=12, temperature=0) == tokenizer.decode(
+        greedy, skip_special_tokens=True
+    )
     assert open_model("run").model().encoder.blueprint.caches
 
 
@@ -106,7 +108,9 @@ def test_the_cache_and_the_sliding_window_make_pieces_equal_the_whole(family):
 @pytest.mark.parametrize("head", [name for name in head_names() if name not in NATIVE_HEADS])
 def test_any_head_starts_from_the_original_one(head):
     original = save_tiny("llama")
-    ids = torch.tensor([Tokenizer.from_file("tiny/tokenizer.json").encode(Path("valid.txt").read_text()[:24].replace("\n", " ")).ids])
+    ids = torch.tensor(
+        [Tokenizer.from_file("tiny/tokenizer.json").encode(Path("valid.txt").read_text()[:24].replace("\n", " ")).ids]
+    )
     expected = original(ids).logits.log_softmax(2)
     model = at_step_zero(f"head.name={head}", "encoder.distil_tokens=3000")
     hidden, context = model(ids)[0], ids[..., None].expand(-1, -1, 4)

@@ -27,7 +27,10 @@ def test_with_every_piece_drawn_it_is_the_models_own_loss(family):
 
 def test_only_training_with_labels_goes_without_logits():
     model, ids = save_tiny("llama").train(), torch.randint(ROWS, (3, 9))
-    exact, handle = model(input_ids=ids, labels=ids), lmtrain.use_sampled_loss(model, ids.flatten().bincount(), negatives=64)
+    exact, handle = (
+        model(input_ids=ids, labels=ids),
+        lmtrain.use_sampled_loss(model, ids.flatten().bincount(), negatives=64),
+    )
     sampled = [model(input_ids=ids, labels=ids) for _ in range(50)]
     assert not sampled[0].logits.numel() and sampled[0].loss != sampled[1].loss
     assert sum(each.loss.item() for each in sampled) / 50 == pytest.approx(exact.loss.item(), rel=0.02)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from on_ranks import on_ranks
-from toy import OWN_ENCODERS, COMMAND, ROOT, TINY, assert_same_run, metrics, run_process, toy_text
+from toy import COMMAND, OWN_ENCODERS, ROOT, TINY, assert_same_run, metrics, run_process, toy_text
 
 from lmtrain.cli import main
 from lmtrain.files import checksum

@@ -64,7 +64,13 @@ def config_from(values: dict[str, Any]) -> Any:
         config = transformers.CONFIG_MAPPING[kind].from_dict(without_code(values))
     reads_both_sides = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not values.get("is_decoder")
     if config.is_encoder_decoder or reads_both_sides or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        shape = "an encoder-decoder" if config.is_encoder_decoder else "encoder-only" if reads_both_sides else "another kind"
+        shape = (
+            "an encoder-decoder"
+            if config.is_encoder_decoder
+            else "encoder-only"
+            if reads_both_sides
+            else "another kind"
+        )
         raise InputError(f"it is not a causal language model: '{kind}' is {shape}")
     if config.get_text_config() is not config:
         raise InputError(f"'{kind}' is multimodal. Save its language model alone, and give that folder")
