@@ -19,13 +19,24 @@ __all__ = ["__version__", "load", "load_config", "use_sampled_loss"]
 # and `lmtrain.heads` works without OmegaConf.
 
 
-def load(location: str | PathLike[str], *, device: "str | torch.device" = "cpu") -> "Model":
-    """Opens a run folder, a checkpoint or an export, to `score`, `predict` and `generate`. It runs none of its code."""
-    from lmtrain.decoding.model import Model
-    from lmtrain.scoring.scorers import Network
-    from lmtrain.storage.locate import open_model
+def load(
+    location: str | PathLike[str],
+    ngram: str | PathLike[str] | None = None,
+    weights: Sequence[float] | None = None,
+    *,
+    device: "str | torch.device" = "cpu",
+) -> "Model":
+    """Opens a run folder, a checkpoint, an export or an n-gram file. It runs none of its code.
 
-    return Model(Network(open_model(location), device))
+    `ngram` is mixed in word by word. Without `weights` for the two, they are fitted on the run's validation text, or
+    are equal if it names none.
+    """
+    from lmtrain.decoding.model import Model
+    from lmtrain.scoring.ensemble import Ensemble
+
+    ensemble = Ensemble([fspath(location)], [] if ngram is None else [fspath(ngram)], {}, device)
+    ensemble.weigh(weights, None, by_row=True, named="weights")
+    return Model(ensemble.scorer)
 
 
 def load_config(source: str | PathLike[str] | None = None, overrides: Sequence[str] = ()) -> "Config":

@@ -20,6 +20,7 @@ from lmtrain.cli import (
     generate,
     listing,
     ngram,
+    predict,
     prepare,
     rescore,
     score,
@@ -39,7 +40,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("lmtrain", description="Train language models with very large vocabularies.")
     parser.add_argument("--version", action="version", version=f"lmtrain {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    using = evaluate, score, rescore, generate, export, compare
+    using = evaluate, score, rescore, predict, generate, export, compare
     for command in (fit, prepare, doctor, *using, ngram, tree, bench, listing):
         command.add_parser(commands)
     parser.set_defaults(argv=sys.argv[1:] if argv is None else argv)

@@ -18,7 +18,8 @@ def add_parser(commands: Commands) -> None:
     parser.add_argument("--batch-size", type=positive, default=32, help="affects speed and memory, not the result")
     parser.add_argument("--context", type=natural, metavar="N", help="tokens read before a segment (default: 256)")
     parser.add_argument("--stride", type=positive, metavar="N", help="tokens scored in a segment (default: 4096)")
-    parser.add_argument("--ranks", action="store_true", help="add top-k accuracy and mean reciprocal rank")
+    parser.add_argument("--ranks", action="store_true", help="add top-k accuracy, MRR, recall@k and NDCG@k")
+    parser.add_argument("--last", action="store_true", help="score only each row's last word, as recommenders do")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(run=run)
 
@@ -30,5 +31,5 @@ def run(args: argparse.Namespace) -> None:
     ensemble.cut_into(args.context, args.stride)
     text = ensemble.text(args.data, args.split.replace("validation", "valid"))
     ensemble.weigh(args.weights, args.valid, by_row=False)
-    result = ensemble.evaluate(text, args.batch_size, args.ranks)
+    result = ensemble.evaluate(text, args.batch_size, args.ranks, args.last)
     print(json.dumps(result.to_dict()) if args.json else result)

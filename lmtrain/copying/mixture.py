@@ -59,6 +59,13 @@ class CopyMixture:
         raw = self._head.compute_raw_scores(hidden, target, context)
         return None if raw is None else mixed(attention, held == target[..., None], raw)
 
+    def _pair_log_probs(self, hidden: Tensor, owner: Tensor, ids: Tensor, context: Tensor) -> Tensor:
+        hidden, attention, held = self._parts(hidden, context)
+        from_head = self._head._pair_log_probs(hidden, owner, ids, context) + attention[owner, -1]
+        pairs, places = torch.nonzero(held[owner] == ids[:, None], as_tuple=True)
+        copied = torch.zeros_like(from_head).index_add_(0, pairs, attention[owner[pairs], places].exp())
+        return from_head.logaddexp(copied.log())
+
     def _parts(self, hidden: Tensor, context: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(the encoder's state, the log-attention, the window's ids)."""
         return hidden[..., : self._head.dim], hidden[..., self._head.dim :], context[..., -self._size :]

@@ -81,6 +81,20 @@ class AdaptiveSoftmax(RankedHead):
         ]
         return torch.cat([top[:, :frequent], *inside], 1)[:, self.ranks]
 
+    def _pair_log_probs(self, hidden: Tensor, owner: Tensor, ids: Tensor, context: Tensor) -> Tensor:
+        """A state reads only the clusters that hold one of its ids, and each of those once."""
+        rank, bounds = self.ranks[ids].long(), self._bounds()
+        cluster = torch.bucketize(rank, rank.new_tensor(bounds), right=True)
+        top = softmax.logits(hidden, self.top.weight, self.top.bias).log_softmax(1)
+        found = top[owner, torch.where(cluster == 0, rank, bounds[0] + cluster - 1)]
+        for index, (tail, start) in enumerate(zip(self.tails, bounds, strict=False), 1):
+            if len(pairs := torch.nonzero(cluster == index)[:, 0]):
+                states, place = owner[pairs].unique_consecutive(return_inverse=True)
+                narrow, table, rows = tail(hidden[states]), tail.table, rank[pairs] - start
+                logits = (narrow[place] * table.weight[rows]).sum(1) + table.bias[rows]
+                found[pairs] += logits - softmax.log_normaliser(narrow, table.weight, table.bias)[place]
+        return found
+
     def tie_weights(self, embeddings: nn.Parameter | BandWeights) -> None:
         """Shares every band's rows, and the projections of all but the first (Baevski and Auli, 2019)."""
         if not isinstance(embeddings, BandWeights):

@@ -147,6 +147,16 @@ class Head(StoredHead):
         """Uses the input's [V, dim] matrix as the output rows."""
         raise InputError(f"weights can't be tied: {type(self).__name__} has no full-width row for each word")
 
+    def _pair_log_probs(self, hidden: Tensor, owner: Tensor, ids: Tensor, context: Tensor) -> Tensor:
+        """[M] the log-probability of `ids[m]` after `hidden[owner[m]]`. `owner` ascends, and names every state."""
+        if len(ids) == len(hidden):
+            return self.compute_log_prob(hidden, ids, context)
+        found = hidden.new_empty(len(ids))
+        for tokens, log_probs in self._distributions(hidden, context):
+            pairs = (owner >= tokens.start) & (owner < tokens.stop)
+            found[pairs] = log_probs[owner[pairs] - tokens.start, ids[pairs]]
+        return found
+
     def _losses_and_estimates(self, hidden: Tensor, target: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's training loss, and its log-probability as far as training knows it, without a gradient."""
         both = self._per_token(self._loss_with_estimate, hidden, target, context, IGNORE_INDEX, (2,))

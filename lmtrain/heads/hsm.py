@@ -27,7 +27,7 @@ from lmtrain.trees.kernels import loss_cpu
 from lmtrain.trees.kernels.decisions import from_plan
 from lmtrain.trees.kernels.plan import Plan, feature_logits, make_plan
 from lmtrain.trees.kernels.reference import Scorer, TorchTree
-from lmtrain.trees.kernels.search_cpu import tree_sample, tree_topk
+from lmtrain.trees.kernels.search_cpu import tree_pair_log_probs, tree_sample, tree_topk
 from lmtrain.trees.layout import Layout
 from lmtrain.trees.tree import Tree
 
@@ -93,6 +93,11 @@ class HierarchicalSoftmax(MaxentHead):
 
     def compute_log_probs_of(self, hidden: Tensor, ids: Tensor, context: Tensor) -> Tensor:
         return self.log_prob(hidden.expand(len(ids), -1), ids, context=context.expand(len(ids), -1))
+
+    def _pair_log_probs(self, hidden: Tensor, owner: Tensor, ids: Tensor, context: Tensor) -> Tensor:
+        if self._fused(hidden):
+            return tree_pair_log_probs(hidden, owner, ids, *self._kernel_inputs(hidden, context))
+        return self.compute_log_prob(hidden[owner], ids, context[owner])
 
     def rows_per_token(self) -> float:
         return self.tree.rows_per_token(self._word_counts().unigram)

@@ -111,6 +111,9 @@ class Shortlist(RankedHead):
             raise InputError(f"this head needs the preceding {max(1, needed)} id(s) as context=")
         return on_host(context).numpy()
 
+    def _pair_log_probs(self, hidden: Tensor, owner: Tensor, ids: Tensor, context: Tensor) -> Tensor:
+        return self.compute_log_prob(hidden[owner], ids, context[owner])
+
     def rows_per_token(self) -> float:
         listed = self.listed.rows
         return 1 + listed * float(self._word_counts().unigram[self._host_ranks.numpy() < listed].sum())

@@ -81,6 +81,17 @@ def find_state(trie: Trie, history: np.ndarray, state: np.ndarray) -> None:
         state[k] = node
 
 
+@jit.compiled
+def pair_log_probs(trie: Trie, histories: np.ndarray, owner: np.ndarray, words: np.ndarray) -> np.ndarray:
+    """[M] of `words[m]` after `histories[owner[m]]`, which holds at least order - 1 ids."""
+    out, state = np.empty(len(words)), np.empty(len(trie.order_start) - 2, np.int64)
+    for m in range(len(words)):
+        if m == 0 or owner[m] != owner[m - 1]:
+            find_state(trie, histories[owner[m]], state)
+        out[m] = log_prob_after(trie, state, words[m])
+    return out
+
+
 def is_well_formed(trie: Trie) -> bool:
     """Whether every index stays within its array, which the lookups don't check."""
     dtypes = np.int64, np.int32, np.float32, np.float32, np.int32

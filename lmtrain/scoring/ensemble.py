@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from lmtrain.config.data import DataConfig
 from lmtrain.console import say
@@ -37,19 +38,22 @@ def split_text(checkpoint: Checkpoint, split: str, data: DataConfig | None = Non
 class Ensemble:
     """One or more models. The first network supplies the words, the splits and the way in which text is read."""
 
-    def __init__(self, models: Sequence[str], ngrams: Sequence[str], reading: dict[str, str]) -> None:
+    def __init__(self, models: Sequence[str], ngrams: Sequence[str], reading: dict[str, str], device: str | torch.device | None = None) -> None:
         """`reading` overrides the `data` keys that say how files are read."""
         self.names = [*models, *ngrams]
-        self.models = [*map(open_scorer, models), *(Ngram(read_ngram(name, say)) for name in ngrams)]
+        self.models = [open_scorer(name, device) for name in models]
+        self.models += [Ngram(read_ngram(name, say)) for name in ngrams]
         self.networks = [model for model in self.models if isinstance(model, Network)]
         data = self.networks[0].checkpoint.config.data if self.networks else DataConfig()
         self._data, self._format = replace(data, **reading), reading.get("format")  # type: ignore[arg-type]
         self.scorer: Scorer = Mixture.of(self.models, self.names) if self.models[1:] else self.models[0]
 
-    def weigh(self, weights: Sequence[float] | None, file: str | None, *, by_row: bool) -> None:
+    def weigh(self, weights: Sequence[float] | None, file: str | None, *, by_row: bool, named: str = "--weights") -> None:
         """Takes the mixture's weights, or fits them on `file` or the validation split."""
         if weights is not None and len(weights) != len(self.names):
-            raise InputError(f"--weights has {len(weights)} numbers for {len(self.names)} model(s)")
+            raise InputError(f"{named} has {len(weights)} numbers for {len(self.names)} model(s)")
+        if weights is not None and not (min(weights) >= 0 and 0 < sum(weights) < np.inf):
+            raise InputError(f"{named} must be finite, not negative, and not all zero")
         if not isinstance(self.scorer, Mixture):
             return
         if weights is not None:
@@ -58,7 +62,7 @@ class Ensemble:
             self.scorer.fit(self.text(file, "valid"), by_row=by_row)
             origin = f"fitted on {file or 'the validation text'}"
         else:
-            origin = "equal, since no run names a validation text: see --valid and --weights"
+            origin = "equal, since no run names a validation text: see " + named
         shares = ", ".join(f"{name} {weight:.4f}" for name, weight in zip(self.names, self.scorer.weights, strict=True))
         say(f"weights ({origin}): {shares}")
 
@@ -88,12 +92,12 @@ class Ensemble:
         for network in self.networks:
             network.segments = Segments(RUN_UP if context is None else context, stride or SEGMENT)
 
-    def evaluate(self, text: Text, batch_size: int, ranked: bool) -> Evaluation:
+    def evaluate(self, text: Text, batch_size: int, ranked: bool, last: bool = False) -> Evaluation:
         if isinstance(self.scorer, Network):
             model, segments = self.scorer.model, self.scorer.segments
-            return evaluate(model, text, self._data.mode, batch_size=batch_size, ranked=ranked, segments=segments)
-        if ranked:
-            raise InputError("--ranks is for a single network, not for n-gram models or mixtures")
+            return evaluate(model, text, self._data.mode, batch_size=batch_size, ranked=ranked, segments=segments, last=last)
+        if ranked or last:
+            raise InputError(f"{'--ranks' if ranked else '--last'} is for a single network, not for n-gram models or mixtures")
         for network in self.networks:
             network.batch_size = batch_size
         tally = Tally(text, self.scorer.vocabulary.counts)

@@ -21,10 +21,10 @@ from lmtrain.encoders.base import State
 from lmtrain.encoders.windowed import Windowed
 from lmtrain.model import LanguageModel
 from lmtrain.scoring.evaluation import Evaluation, Tally, perplexity
+from lmtrain.scoring.ranking import last_items, ranking_metrics
 
 SEGMENT, RUN_UP = 4096, 256
 BATCH_SIZE = 32  # sequences on a rank
-TOP_K = (1, 5, 10)
 _CHUNK = 256  # positions fed at once
 _CACHED_TOKENS = 8192  # positions whose keys and values a rank holds at once
 _BLOCK_ROWS = 1 << 16
@@ -115,25 +115,36 @@ def score_spans(model: LanguageModel, text: Text, spans: Spans) -> tuple[np.ndar
 
 
 class Evaluator:
-    """Sums up batches from `span_batches`. `ranked` adds top-k accuracy and mean reciprocal rank, at |V| a token."""
+    """Sums up batches from `span_batches`. `ranked` adds ranking metrics, at |V| a token.
 
-    def __init__(self, model: LanguageModel, text: Text, ranked: bool = False) -> None:
+    With `last`, only the token before each row's `<eos>` counts.
+    """
+
+    def __init__(self, model: LanguageModel, text: Text, ranked: bool = False, last: bool = False) -> None:
         can_rank = not (model.pointer and model.head._is_collective)  # a mixture's ranks need the whole table
         self._model, self._text, self._ranked = model, text, ranked or (can_rank and not model.head.calibrated)
-        self._tally = Tally(text, as_array(model.head.counts))
+        self._tally, self._only = Tally(text, as_array(model.head.counts)), last_items(text) if last else None
 
     def add(self, spans: Spans, on_chunk: Callable[[int], None] = lambda tokens: None) -> None:
         head = self._model.output
         with _exactly(self._model.device):
             for hidden, target, context, positions in _chunks(self._model, self._text, spans):
-                log_prob, extras = head.log_prob(hidden, target, context=context), dict[str, Tensor]()
-                if (raw := head.compute_raw_scores(hidden, target, context)) is not None:
-                    extras |= {"log_z_mean": raw - log_prob, "log_z_std": (raw - log_prob).double().square()}
-                if self._ranked:
-                    rank = head.compute_ranks(hidden, target, context)
-                    extras |= {f"top{k}": rank <= k for k in TOP_K} | {"mrr": 1 / rank}
-                self._tally.add(positions, as_array(log_prob), {name: as_array(each) for name, each in extras.items()})
                 on_chunk(len(target))
+                if self._only is not None:
+                    kept = self._only[self._only.searchsorted(positions).clip(max=len(self._only) - 1)] == positions
+                    if not kept.any():
+                        continue
+                    hidden, target, context, positions = hidden[kept], target[kept], context[kept], positions[kept]
+                log_prob, extras = head.log_prob(hidden, target, context=context), dict[str, np.ndarray]()
+                if (raw := head.compute_raw_scores(hidden, target, context)) is not None:
+                    log_z = as_array(raw - log_prob)
+                    extras |= {"log_z_mean": log_z, "log_z_std": np.square(log_z, dtype=np.float64)}
+                if self._ranked:
+                    rank, eos = head.compute_ranks(hidden, target, context), self._text.eos
+                    of_end = head.log_prob(hidden, torch.full_like(target, eos), context=context)
+                    is_behind_end = (of_end > log_prob) | ((of_end == log_prob) & (target > eos))
+                    extras |= ranking_metrics(self._text, positions, as_array(rank), as_array(is_behind_end))
+                self._tally.add(positions, as_array(log_prob), extras)
 
     def result(self) -> Evaluation:
         """All ranks must call this."""
@@ -148,8 +159,10 @@ def evaluate(
     batch_size: int = BATCH_SIZE,
     ranked: bool = False,
     segments: Segments = DEFAULT_SEGMENTS,
+    last: bool = False,
 ) -> Evaluation:
-    evaluator, world, was_training, done = Evaluator(model, text, ranked), ranks.place().world, model.training, 0
+    evaluator, done = Evaluator(model, text, ranked, last), 0
+    world, was_training = ranks.place().world, model.training
     model.eval()
     try:
         with progress("evaluating", len(text)) as update:

@@ -82,7 +82,8 @@ class Tally:
         if "log_z_std" in means:  # so far the mean square
             means["log_z_std"] = math.sqrt(max(0.0, means["log_z_std"] - means["log_z_mean"] ** 2))
         subsets = {name.removeprefix("subset "): means.pop(name) for name in list(means) if name.startswith("subset ")}
-        result = Evaluation(int(totals[0][1]), self._text.oov, means.pop("nll"), causal, calibrated, subsets, means)
+        tokens, known = (int(count) for _, count in totals[:2])
+        result = Evaluation(tokens, tokens - known, means.pop("nll"), causal, calibrated, subsets, means)
         if (size := self._text.size) is not None and result.tokens == len(self._text):
             # An unknown word costs its <unk>, and then its spelling: 8 bits for each byte, and 8 to end it.
             nats = totals[0][0] + _NATS_A_BYTE * (self._text.unknown_bytes + self._text.oov)

@@ -26,6 +26,7 @@ _MOST_EM_STEPS, _EM_TOLERANCE = 1000, 1e-7
 
 class Scorer(Protocol):
     vocabulary: Vocabulary
+    spans_lines: bool = False  # whether it was trained to read on from one line into the next
 
     def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:
         """[N] for a text in `vocabulary`. With `by_row`, no row sees the rows before it."""
@@ -35,7 +36,7 @@ class Network:
     def __init__(self, checkpoint: Checkpoint, device: str | torch.device | None = None) -> None:
         self.checkpoint, self.vocabulary, self.batch_size = checkpoint, checkpoint.vocabulary, 32
         self.model = checkpoint.model().to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
-        self.segments = Segments()
+        self.segments, self.spans_lines = Segments(), checkpoint.config.data.mode != "sentences"
         self._score = self.model.output.log_prob
 
     def require_causal(self) -> None:
@@ -56,7 +57,7 @@ class Network:
         return out
 
 
-class Ngram:
+class Ngram(Scorer):
     """Alone, an n-gram model scores as its file says, like KenLM."""
 
     def __init__(self, model: NgramModel) -> None:
@@ -68,23 +69,23 @@ class Ngram:
         return text_log_probs(self.model.trie, text.tokens, self.model.eos)
 
 
-class _MatchedNgram:
+class Matched(Scorer):
     def __init__(self, model: NgramModel, vocabulary: Vocabulary, name: str) -> None:
         self.vocabulary, ids = vocabulary, match_words(vocabulary.words, vocabulary.eos, model)
         if missing := int((ids < 0).sum()):
             say(f"{name} lacks {missing:,} of the {len(ids):,} words. They share its <unk>")
-        self._matched = MatchedNgram(model.trie, model.unk, ids, vocabulary.unk, np.ones(len(ids), bool))
+        self.matched = MatchedNgram(model.trie, model.unk, ids, vocabulary.unk, np.ones(len(ids), bool))
 
     def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:
-        out, offsets = np.empty(len(text)), np.arange(1 - self._matched.trie.order, 1)
+        out, offsets = np.empty(len(text)), np.arange(1 - self.matched.trie.order, 1)
         for start in range(0, len(text), _BLOCK_TOKENS):
             positions = np.arange(start, min(start + _BLOCK_TOKENS, len(text)))[:, None] + offsets
             windows = np.where(positions < 0, text.eos, text.tokens[np.maximum(positions, 0)])
-            out[start : start + _BLOCK_TOKENS] = self._matched.log_prob(windows[:, :-1], windows[:, -1])
+            out[start : start + _BLOCK_TOKENS] = self.matched.log_prob(windows[:, :-1], windows[:, -1])
         return out
 
 
-class _Renumbered:
+class Renumbered(Scorer):
     def __init__(self, network: Network, vocabulary: Vocabulary, name: str) -> None:
         own = network.vocabulary
         if differing := own.ids.keys() ^ vocabulary.ids.keys():
@@ -92,12 +93,12 @@ class _Renumbered:
                 f"{name} can't be mixed in: the vocabularies differ in {len(differing):,} words, such as "
                 f"{min(differing)!r}. Train both with one vocab.file"
             )
-        self.vocabulary, self._network = vocabulary, network
-        self._ids = np.array([own.ids[word] for word in vocabulary.words], np.uint32)
+        self.vocabulary, self.network, self.spans_lines = vocabulary, network, network.spans_lines
+        self.ids = np.array([own.ids[word] for word in vocabulary.words], np.uint32)
 
     def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:
-        renumbered = replace(text, tokens=self._ids[text.tokens], eos=self._network.vocabulary.eos)
-        return self._network.log_probs(renumbered, by_row=by_row)
+        renumbered = replace(text, tokens=self.ids[text.tokens], eos=self.network.vocabulary.eos)
+        return self.network.log_probs(renumbered, by_row=by_row)
 
 
 @dataclass
@@ -107,18 +108,20 @@ class Mixture:
     vocabulary: Vocabulary
     members: list[Scorer]
     weights: np.ndarray
+    spans_lines: bool = False
 
     @classmethod
     def of(cls, models: Sequence[Network | Ngram], names: Sequence[str]) -> "Mixture":
         """With equal weights, over the first network's words, or else the first n-gram's."""
         vocabulary = next((model for model in models if isinstance(model, Network)), models[0]).vocabulary
         members: list[Scorer] = [
-            _Renumbered(model, vocabulary, name)
+            Renumbered(model, vocabulary, name)
             if isinstance(model, Network)
-            else _MatchedNgram(model.model, vocabulary, name)
+            else Matched(model.model, vocabulary, name)
             for model, name in zip(models, names, strict=True)
         ]
-        return cls(vocabulary, members, np.full(len(members), 1 / len(members)))
+        weights = np.full(len(members), 1 / len(members))
+        return cls(vocabulary, members, weights, any(member.spans_lines for member in members))
 
     def fit(self, text: Text, *, by_row: bool) -> None:
         self.weights = fit_weights(np.stack([member.log_probs(text, by_row=by_row) for member in self.members]))
@@ -141,7 +144,7 @@ def fit_weights(log_probs: np.ndarray) -> np.ndarray:
     return weights
 
 
-def open_scorer(location: str) -> Network | Ngram:
+def open_scorer(location: str, device: str | torch.device | None = None) -> Network | Ngram:
     if is_ngram_file(Path(location).expanduser()):
         return Ngram(read_ngram(location, say))
-    return Network(open_model(location))
+    return Network(open_model(location), device)

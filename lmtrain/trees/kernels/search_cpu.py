@@ -1,4 +1,4 @@
-"""Exact top-k and sampling on a tree, on a CPU. Both read only the nodes that they visit."""
+"""Exact top-k, sampling and scores of given words on a tree, on a CPU. All read only the nodes that they visit."""
 
 import heapq
 import math
@@ -13,6 +13,8 @@ from lmtrain.numerics import jit
 from lmtrain.numerics.jit import row_logits
 from lmtrain.sparse.maxent import Features
 from lmtrain.trees.layout import Layout
+
+_KEPT_NODES = 256  # normalisers that a thread remembers
 
 
 class _Scorer(NamedTuple):
@@ -33,10 +35,7 @@ def _scorer(hidden: Tensor, weight: Tensor, bias: Tensor, features: Features | N
 def _child_log_probs(tree: Layout, node: int, scorer: _Scorer, i: int) -> np.ndarray:
     # A sigmoid is a softmax whose second logit is zero.
     logits = np.zeros(tree.child_start[node + 1] - tree.child_start[node], np.float32)
-    row, own = tree.row_start[node], logits[: tree.row_start[node + 1] - tree.row_start[node]]
-    row_logits(own, scorer.weight, scorer.bias, row, scorer.hidden[i])
-    for base in scorer.bases[i]:
-        jit.add_scaled(own, np.float32(1), scorer.features[base + row :])
+    _logits_from(tree.row_start[node], scorer, i, logits[: tree.row_start[node + 1] - tree.row_start[node]])
     top, total = logits.max(), 0.0
     for logit in logits:
         total += math.exp(logit - top)
@@ -88,6 +87,56 @@ def _descend(tree: Layout, scorer: _Scorer, i: int, uniform: float) -> int:
 def _sample(tree: Layout, scorer: _Scorer, uniform: np.ndarray, ids: np.ndarray) -> None:
     for i in prange(len(ids)):
         ids[i] = _descend(tree, scorer, i, uniform[i])
+
+
+@jit.inner
+def _logits_from(row: int, scorer: _Scorer, i: int, out: np.ndarray) -> None:
+    row_logits(out, scorer.weight, scorer.bias, row, scorer.hidden[i])
+    for base in scorer.bases[i]:
+        jit.add_scaled(out, np.float32(1), scorer.features[base + row :])
+
+
+@jit.inner
+def _path_log_prob(
+    tree: Layout, scorer: _Scorer, i: int, word: int, logits: np.ndarray, tags: np.ndarray, log_totals: np.ndarray
+) -> float:
+    """A state's words share the top of the tree, so a node's normaliser is kept, under a tag of state and node."""
+    words, total, vertex = len(tree.leaf_rank), 0.0, jit.wide(word)
+    while tree.parent[vertex] >= 0:
+        node, slot = jit.wide(tree.parent[vertex]), tree.slot[vertex]
+        row, count = jit.wide(tree.row_start[node]), tree.row_start[node + 1] - tree.row_start[node]
+        place, tag = node % _KEPT_NODES, i * len(tree.row_start) + node
+        if count == 1:
+            _logits_from(row, scorer, i, logits[:1])
+            logit = -logits[0] if slot else logits[0]
+            total += min(logit, 0) - math.log1p(math.exp(-abs(logit)))
+        elif tags[place] == tag:
+            _logits_from(row + slot, scorer, i, logits[:1])
+            total += logits[0] - log_totals[place]
+        else:
+            _logits_from(row, scorer, i, logits[:count])
+            logit, top = logits[slot], jit.greatest(logits[:count])
+            tags[place], log_totals[place] = tag, top + math.log(jit.exp_below(logits[:count], top))
+            total += logit - log_totals[place]
+        vertex = words + node
+    return total
+
+
+@jit.parallel
+def _pairs(tree: Layout, scorer: _Scorer, owner: np.ndarray, ids: np.ndarray, out: np.ndarray, threads: int) -> None:
+    for thread in prange(threads):
+        logits = np.empty(len(tree.leaf_rank), np.float32)  # room for any node. What isn't used is never touched
+        tags, log_totals = np.full(_KEPT_NODES, -1), np.empty(_KEPT_NODES)
+        for m in range(len(ids) * thread // threads, len(ids) * (thread + 1) // threads):
+            out[m] = _path_log_prob(tree, scorer, owner[m], ids[m], logits, tags, log_totals)
+
+
+def tree_pair_log_probs(
+    hidden: Tensor, owner: Tensor, ids: Tensor, weight: Tensor, bias: Tensor, tree: Layout, features: Features | None
+) -> Tensor:
+    out, scorer = hidden.new_empty(len(ids)), _scorer(hidden, weight, bias, features)
+    _pairs(tree, scorer, owner.numpy(), ids.numpy(), out.numpy(), jit.threads())
+    return out
 
 
 def tree_topk(

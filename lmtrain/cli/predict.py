@@ -1,0 +1,51 @@
+"""`lmtrain predict`."""
+
+import argparse
+import itertools
+import json
+from pathlib import Path
+
+from lmtrain.cli.arguments import Commands, add_encoding, add_ensemble, positive
+from lmtrain.config.data import typed
+
+_BATCH = 256
+
+
+def add_parser(commands: Commands) -> None:
+    summary = "print the likeliest next words after each line, as JSON lines"
+    parser = commands.add_parser("predict", help=summary, description=summary)
+    add_ensemble(parser)
+    parser.add_argument("file", nargs="?", metavar="FILE", help="a context on each line (default: standard input)")
+    parser.add_argument("--prompt", type=typed, metavar="TEXT", help="one context, in place of FILE")
+    parser.add_argument("-k", "--top-k", type=positive, default=5, help="words for each context (default: 5)")
+    parser.add_argument("--starts-with", type=typed, default="", metavar="TEXT", help="what is typed of the word")
+    parser.add_argument("--exclude", type=typed, action="append", default=[], metavar="WORD", help="may repeat")
+    parser.add_argument("--exclude-seen", action="store_true", help="leave out the context's own words, and <eos>")
+    add_encoding(parser, "of the contexts (default: utf-8)")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from lmtrain.data.lines import line_blocks
+    from lmtrain.decoding.model import Model
+    from lmtrain.errors import InputError
+    from lmtrain.scoring.ensemble import Ensemble
+
+    if args.prompt is not None and args.file is not None:
+        raise InputError("give FILE or --prompt, not both")
+    ensemble = Ensemble([args.model, *args.mix], args.ngram, {})
+    ensemble.weigh(args.weights, args.valid, by_row=True)
+    model, vocabulary = Model(ensemble.scorer), ensemble.scorer.vocabulary
+
+    def excluded(context: str) -> list[str]:
+        if not args.exclude_seen:
+            return args.exclude
+        return [*args.exclude, *vocabulary.tokens(context, vocabulary.encode([context])[0]), vocabulary.words[vocabulary.eos]]
+
+    path = None if args.file in (None, "-") else Path(args.file)
+    blocks = line_blocks(path, args.encoding or "utf-8") if args.prompt is None else [[args.prompt]]
+    lines = itertools.chain.from_iterable(blocks)
+    while contexts := list(itertools.islice(lines, _BATCH)):
+        exclude = [excluded(context) for context in contexts]
+        for words in model.predict(contexts, args.top_k, starts_with=args.starts_with, exclude=exclude):
+            print(json.dumps([{"word": word, "log_prob": round(log_prob, 6)} for word, log_prob in words]))

@@ -1,0 +1,107 @@
+"""Scoring words after histories, where a word may be several tokens.
+
+A history's last token enters the encoder only once something is scored after it. So a hypothesis that a search prunes
+costs its word's path, and no step of the encoder.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from lmtrain.data.vocabulary import OUTSIDE
+from lmtrain.decoding.steppers import Memory, stepper_for
+from lmtrain.errors import InputError
+from lmtrain.scoring.lines import UnknownPolicy
+from lmtrain.scoring.scorers import Scorer
+
+Spelling = tuple[int, ...]
+
+_KEPT_SPELLINGS = 1 << 18
+_BATCH = 1024  # histories in one call of the model
+
+
+class History:
+    """`held` is a memory, and the token that it has yet to read or else -1. One attribute, so threads see no half."""
+
+    __slots__ = ("held",)
+
+    def __init__(self, memory: Memory, token: int = -1) -> None:
+        self.held = memory, token
+
+    def after(self, token: int) -> "History":
+        """Only for a history after which something was scored."""
+        return self if token < 0 else History(self.held[0], token)
+
+
+class Scored(NamedTuple):
+    """For M words. The history after word m is `before[m].after(last[m])`."""
+
+    log_probs: np.ndarray
+    before: np.ndarray  # the history before each word's last token
+    last: np.ndarray  # that token, or -1 for a word without any
+
+
+class WordScorer:
+    def __init__(self, scorer: Scorer) -> None:
+        self.stepper, self._vocabulary = stepper_for(scorer), scorer.vocabulary
+        self.end: Spelling = (scorer.vocabulary.eos,)
+        self.spell = lru_cache(_KEPT_SPELLINGS)(self._spell)
+
+    @cached_property
+    def start(self) -> History:
+        return History(*self.stepper.read([self.end]))
+
+    def memories(self, histories: Sequence[History]) -> list[Memory]:
+        behind = [(each, *held) for each in dict.fromkeys(histories) if (held := each.held)[1] >= 0]
+        for first in range(0, len(behind), _BATCH):
+            waiting, memories, tokens = zip(*behind[first : first + _BATCH], strict=True)
+            for history, memory in zip(waiting, self.stepper.advance(memories, np.array(tokens)), strict=True):
+                history.held = memory, -1
+        return [history.held[0] for history in histories]
+
+    def score(
+        self, histories: Sequence[History], owner: np.ndarray, spellings: Sequence[Spelling], policy: UnknownPolicy
+    ) -> Scored:
+        """Word m follows `histories[owner[m]]`. `owner` ascends."""
+        lengths = np.fromiter(map(len, spellings), np.int64, len(spellings))
+        tokens, places = np.fromiter(chain.from_iterable(spellings), np.int64), lengths.cumsum() - lengths
+        result = Scored(np.zeros(len(owner)), np.fromiter(histories, object)[owner], np.full(len(owner), -1))
+        words = np.flatnonzero(lengths)
+        owner, depth = owner[words], 0
+        while len(words):
+            ids = tokens[places[words] + depth]
+            ids[unknown := ids == OUTSIDE] = self._vocabulary.unk or 0
+            log_probs = self._log_probs(histories, owner, ids)
+            if unknown.any():
+                log_probs[unknown] = (log_probs[unknown] if policy.oov == "unk" else 0) - policy.penalty
+            result.log_probs[words] += log_probs
+            result.last[words], depth = ids, depth + 1
+            if not (longer := lengths[words] > depth).any():
+                break
+            # Words that start alike share the steps of their first tokens.
+            steps, owner = np.unique(np.stack([owner[longer], ids[longer]], 1), axis=0, return_inverse=True)
+            histories, order = [histories[place].after(token) for place, token in steps.tolist()], owner.argsort()
+            words, owner = words[longer][order], owner[order]
+            result.before[words] = np.fromiter(histories, object)[owner]
+        return result
+
+    def _log_probs(self, histories: Sequence[History], owner: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        is_new = np.concatenate([[True], owner[1:] != owner[:-1]])
+        memories, owner = self.memories([histories[place] for place in owner[is_new].tolist()]), is_new.cumsum() - 1
+        if len(memories) <= _BATCH:
+            return self.stepper.log_probs(memories, owner, ids)
+        firsts = range(0, len(memories), _BATCH)
+        parts = zip(firsts, *(np.split(each, owner.searchsorted(firsts[1:])) for each in (owner, ids)), strict=True)
+        return np.concatenate([self.stepper.log_probs(memories[i : i + _BATCH], o - i, t) for i, o, t in parts])
+
+    def _spell(self, word: str, is_first: bool) -> Spelling:
+        """The tokens that the word adds to a line. Those of subwords and characters hold the space before it."""
+        if not isinstance(word, str):
+            raise InputError(f"a word must be a string, not {word!r}")
+        if is_first or not word:
+            return tuple(self._vocabulary.encode([word])[0])
+        lead, whole = self._vocabulary.encode(["a", f"a {word}"])
+        return tuple(whole[len(lead) :] if whole[: len(lead)] == lead else self._vocabulary.encode([f" {word}"])[0])
