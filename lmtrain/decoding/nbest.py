@@ -91,21 +91,12 @@ class NBest:
         return np.array([len(_words(text)) for text in self.texts])
 
     def word_errors(self, path: Path) -> WordErrors:
-        references = {name: " ".join(_words(text)) for _, name, text in _table(path, self.encoding)}
-        _require_all(self.utterances, references, path, "reference")
-        if not (words := sum(len(text.split()) for text in references.values())):
-            raise InputError(f"the references in {path} hold no words")
+        references, unanswered, words = read_references(path, self.encoding, self.utterances, self.path)
         errors = []
         for utterance, start, stop in zip(self.utterances, self.start[:-1], self.start[1:], strict=True):
-            reference = references.pop(utterance)
+            reference = references[utterance]
             aligned = (jiwer.process_words(reference, " ".join(_words(text))) for text in self.texts[start:stop])
             errors += [each.substitutions + each.deletions + each.insertions for each in aligned]
-        unanswered = sum(len(text.split()) for text in references.values())
-        if references:
-            say(
-                f"warning: {self.path} has no hypothesis for {_some(list(references))}. "
-                f"The {unanswered:,} reference words count as deletions"
-            )
         return WordErrors(np.array(errors), unanswered, words)
 
     def cheapest(self, costs: np.ndarray) -> np.ndarray:
@@ -113,6 +104,23 @@ class NBest:
         lowest = np.repeat(np.minimum.reduceat(costs, self.start[:-1]), np.diff(self.start))
         winners = np.flatnonzero(costs == lowest)
         return winners[np.searchsorted(winners, self.start[:-1])]
+
+
+def read_references(path: Path, encoding: str, utterances: list[str], origin: object) -> tuple[dict[str, str], int, int]:
+    """(each utterance's reference, the words of those without a hypothesis, the words of all)."""
+    references = {name: " ".join(_words(text)) for _, name, text in _table(path, encoding)}
+    _require_all(utterances, references, path, "reference")
+    if not (words := sum(len(text.split()) for text in references.values())):
+        raise InputError(f"the references in {path} hold no words")
+    answered = set(utterances)
+    missed = [name for name in references if name not in answered]
+    unanswered = sum(len(references[name].split()) for name in missed)
+    if missed:
+        say(
+            f"warning: {origin} has no hypothesis for {_some(missed)}. "
+            f"The {unanswered:,} reference words count as deletions"
+        )
+    return references, unanswered, words
 
 
 def _require_all(names: list[str], table: dict[str, float] | dict[str, str], path: Path, what: str) -> None:

@@ -1,0 +1,1 @@
+"""Reading, rescoring and writing the word lattices of speech recognisers."""
