@@ -17,7 +17,7 @@ from lmtrain.numerics import jit
 from lmtrain.numerics.limits import outside_graph
 
 _NARROWEST_KEY, _WIDEST_KEY = 16, 128  # an eighth of the model's width, between these
-_SENTINEL = 5.0  # with the starting biases, it leaves copying a fifth of the mass or so
+SENTINEL = 5.0  # with the starting biases, it leaves copying a fifth of the mass or so
 _NEAR = 16  # the starting attention falls as 1 / (_NEAR + distance)
 
 
@@ -37,7 +37,7 @@ class Pointer(nn.Module):
         past_keys, past_ids, before = state or (own[:, :0].detach(), ids[:, :0], torch.zeros_like(own[:, :1]))
         keys = own + torch.cat([before, following[:, :-1]], 1)
         all_keys, ids = torch.cat([past_keys, keys.detach()], 1), torch.cat([past_ids, ids], 1)
-        window = Window(queries, sentinel[..., 0] + _SENTINEL, keys, all_keys, ids, self.by_distance)
+        window = Window(queries, sentinel[..., 0] + SENTINEL, keys, all_keys, ids, self.by_distance)
         first = max(0, ids.shape[1] - (self.size - 1))
         return window, (all_keys[:, first:], ids[:, first:], following[:, -1:])
 

@@ -1,0 +1,142 @@
+"""First-pass decoding and lattice rescoring. Weights are tuned on speech from the validation text."""
+
+import argparse
+import json
+import pickle
+import re
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jiwer
+import numpy as np
+from huggingface_hub import hf_hub_download
+
+import lmtrain
+from lmtrain.bench.speech import audio, ctc
+from lmtrain.bench.timing import best_device, describe_machine
+from lmtrain.decoding.histories import WordScorer
+from lmtrain.lattices import slf
+from lmtrain.lattices.expansion import ACOUSTIC, NETWORK, NGRAM, WORDS, Expander, Pruning
+from lmtrain.lattices.graph import Lattice, Spoken
+from lmtrain.lattices.rescoring import References, Rescored, rescore, tuned
+from lmtrain.scoring.lines import UnknownPolicy
+from lmtrain.scoring.scorers import open_scorer
+from lmtrain.storage.locate import open_model
+
+Result = TypeVar("Result")
+Splits = dict[str, list[Any]]
+
+
+def _timed(work: Callable[[], Result]) -> tuple[Result, float]:
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start
+
+
+def first_pass(args: argparse.Namespace, words: list[str], texts: Splits, speech: Splits) -> None:
+    letters = json.loads(Path(hf_hub_download(audio.ACOUSTIC, "vocab.json")).read_text())
+    letters, emitted = {letter.lower(): index for letter, index in letters.items()}, {}
+    for split, clean in speech.items():
+        if not (path := args.out / f"{split}-{args.snr:g}dB.npz").exists():
+            np.savez(path, *audio.emissions(audio.with_noise(clean, args.snr)))
+        emitted[split] = list(np.load(path).values())
+    models = {
+        "no language model": None,
+        "KenLM": ctc.kenlm(args.arpa, words),
+        "the same ARPA file through the adapter": lmtrain.load(args.arpa).flashlight(words),
+        "the network": lmtrain.load(args.model).flashlight(words),
+        "the mixture": lmtrain.load(args.model, args.arpa).flashlight(words),
+    }
+    seconds, transcripts, best = sum(map(len, speech["test"])) / audio.RATE, [], (0.0, 0.0)
+    print(f"{len(texts['test'])} utterances, {seconds:.0f} s. Model, weight, word score, WER, real-time factor:")
+    for name, language in models.items():
+        search = ctc.Search(letters, words, language)
+        if "adapter" not in name:  # it takes KenLM's weights
+            grid = product((1.5, 2.25, 3, 4) if language else (0,), (-2, 0, 2) if language else (-6, -4, -2, 0))
+            best = min(grid, key=lambda pair: jiwer.wer(texts["valid"], search.transcribe(emitted["valid"], *pair)))
+        found, taken = _timed(partial(search.transcribe, emitted["test"], *best))
+        transcripts.append(found)
+        print(f"| {name} | {best[0]} | {best[1]} | {jiwer.wer(texts['test'], found):.2%} | {taken / seconds:.4f} |", flush=True)
+    print(f"the adapter gives {sum(map(str.__eq__, *transcripts[1:3]))} of KenLM's transcripts")
+
+
+def second_pass(args: argparse.Namespace, texts: Splits, speech: Splits) -> None:
+    """pocketsphinx writes no language scores, so its trigram's are put in first, off the clock of both methods."""
+    spoken, policy, model = Spoken(), UnknownPolicy(), lmtrain.load(args.model)
+    references = References({f"{split}{i}": text for split in texts for i, text in enumerate(texts[split])}, spoken)
+    raw: dict[str, list[Lattice]] = {}
+    for split in speech:
+        paths = [args.out / f"{split}{index}.slf" for index in range(len(speech[split]))]
+        audio.write_lattices(speech[split], args.trigram, paths)
+        raw[split] = [lattice for path in paths for lattice in slf.read(path, "utf-8")]
+    trigram = Expander([WordScorer(open_scorer(str(args.trigram)))], spoken, policy, Pruning(2, args.lattice_beam, 64))
+    first = tuned(trigram, raw["valid"], {}, references)
+    decoded = {split: list(rescore(trigram, raw[split], first)) for split in raw}
+    lattices = {split: [each.lattice() for each in decoded[split]] for split in raw}
+    network = Expander([model._words], spoken, policy, Pruning())
+    given = tuned(network, lattices["valid"], {}, references)
+
+    def rate(split: str, chosen: list[tuple[int, ...]]) -> str:
+        return f"{jiwer.wer(texts[split], [spoken.text(words) for words in chosen]):.2%}"
+
+    def from_lists(lists: list[list[Any]]) -> list[tuple[int, ...]]:
+        scores, chosen = iter(model.score([spoken.text(words) for each in lists for words, _ in each])), []
+        for each in lists:
+            costs = np.array([costs for _, costs in each])  # the trigram was the first pass's "network"
+            totals = costs[:, ACOUSTIC] + given["ngram"] * costs[:, NETWORK] + given["words"] * costs[:, WORDS]
+            chosen.append(each[np.argmin(totals - given["network"] * np.fromiter(scores, float, len(each)))].words)
+        return chosen
+
+    def from_lattices(split: str, pruning: Pruning) -> list[tuple[int, ...]]:
+        expander = Expander([model._words], spoken, policy, pruning)
+        return [each.best().words for each in rescore(expander, lattices[split], given)]
+
+    print(f"first pass {first}, second {given}")
+    for split in decoded:
+        oracle = sum(map(references.oracle_errors, lattices[split])) / sum(len(text.split()) for text in texts[split])
+        arcs = np.mean([len(each.source) for each in lattices[split]])
+        print(f"{split}: {arcs:,.0f} arcs a lattice, oracle {oracle:.2%}, trigram {rate(split, [each.best().words for each in decoded[split]])}")
+        for size in (10, 100, 1000):
+            lists, listing = _timed(partial(_lists, decoded[split], size))
+            chosen, seconds = _timed(partial(from_lists, lists))
+            print(f"| {size:,}-best ({np.mean([*map(len, lists)]):.0f} on average, listed in {listing:.1f} s) | {rate(split, chosen)} | {seconds:.2f} |")
+        for beam in (2, 4, 6, 8, 12):
+            chosen, seconds = _timed(partial(from_lattices, split, Pruning(beam=beam)))
+            print(f"| lattices, beam {beam} | {rate(split, chosen)} | {seconds:.2f} |", flush=True)
+
+
+def _lists(decoded: list[Rescored], size: int) -> list[list[Any]]:
+    return [each.nbest(size) for each in decoded]
+
+
+def main() -> None:
+    from pocketsphinx import get_model_path
+
+    parser = argparse.ArgumentParser(prog="python -m lmtrain.bench.speech", description=__doc__)
+    parser.add_argument("task", choices=("decode", "rescore"))
+    parser.add_argument("model", help="a run folder whose config names validation and test files")
+    parser.add_argument("--arpa", help="decode: a 5-gram of the same text")
+    parser.add_argument("--trigram", type=Path, help="rescore: an ARPA trigram of the same text, for pocketsphinx")
+    parser.add_argument("--snr", type=float, default=10, help="decode: white noise, in dB below the speech (default: 10)")
+    parser.add_argument("--lattice-beam", type=float, default=15, help="rescore: of the first pass (default: 15)")
+    parser.add_argument("--piper", default="piper", help="the program of piper-tts")
+    parser.add_argument("--out", type=Path, default=Path("runs/speech"), help="keeps the audio (default: runs/speech)")
+    args = parser.parse_args()
+    run, dictionary = open_model(args.model), Path(get_model_path("en-us/cmudict-en-us.dict")).read_text()
+    words = [word for word in run.vocabulary.words if re.fullmatch("[a-z]+", word)]
+    known = set(words) & {line.split()[0] for line in dictionary.splitlines()}
+    sizes = {"valid": 100, "test": 300}
+    texts = {split: audio.speakable(Path(getattr(run.config.data, split)[0]), known, sizes[split]) for split in sizes}
+    speech = {split: audio.synthesise(texts[split], args.piper, args.out / split) for split in texts}
+    print(describe_machine(best_device()))
+    if args.task == "decode":
+        first_pass(args, words, texts, speech)
+    else:
+        second_pass(args, texts, speech)
+
+
+if __name__ == "__main__":
+    main()

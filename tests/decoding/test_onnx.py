@@ -1,0 +1,82 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from toy import random_model
+
+import lmtrain
+from lmtrain.config.loader import builtin_configs
+from lmtrain.data.vocabulary import Vocabulary
+from lmtrain.onnx_export import folder
+from lmtrain.onnx_export.runner import Runner
+from lmtrain.storage.checkpoint import Checkpoint
+
+FEATURES = ["input.name=features", "input.word_order=3", "input.character_order=3", "input.classes=4"]
+CASES = {
+    "huffman": ["head.tree=huffman", "head.maxent_order=3", "encoder.layers=2", "encoder.projection=6"],
+    "recipe": [*FEATURES, "head.tree=learned_classes", "head.maxent_order=4", "head.copy_window=5", "encoder.skip=true"],
+    "one-node": ["head.tree=balanced", "head.arity=50", "encoder.name=gru", "encoder.layers=2"],
+    "transformer": ["encoder.name=transformer", "encoder.layers=2", "encoder.heads=2", "head.tree=huffman", "head.arity=3"],
+    "adaptive": ["input.name=adaptive", "head.name=adaptive", "head.tie=true", "input.cutoffs=[9,25]", "head.cutoffs=[9,25]"],
+    "softmax": ["head.name=softmax", "head.maxent_order=2", "encoder.name=cbow", "head.copy_window=1"],
+    "negative_sampling": ["head.name=negative_sampling", "encoder.name=feedforward", "encoder.layers=2"],
+}
+
+
+def exported(keys, **options):
+    model, config = random_model(*keys).eval(), lmtrain.load_config(None, ["encoder.dim=8", "data.seq_len=8", *keys])
+    counts = model.head.counts.numpy().astype(np.int64)
+    vocabulary = Vocabulary([f"é{index}" for index in range(50)], 3, 4, counts)
+    folder.write_onnx(Checkpoint(Path(), config, vocabulary, model.state_dict(), {}), Path("out"), **options)
+    return model, Runner("out")
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("case", CASES)
+@torch.no_grad()
+def test_every_step_gives_the_models_distribution(case, int8):
+    (model, runner), ids = exported(CASES[case], int8=int8), torch.randint(50, (3, 22))
+    onnx.checker.check_model("out/step.onnx")
+    onnx.checker.check_model("out/scores.onnx")
+    ids[:, 0], size = 3, max(1, model.output.context_size)
+    context = torch.nn.functional.pad(ids, (size - 1, 0), value=3).unfold(1, size, 1)
+    expected, state = model.output.log_probs(model.for_output(ids)[0], context=context).numpy(), runner.start(3)
+    for time in range(ids.shape[1] - 1):
+        found = runner.candidates(state, np.tile(np.arange(50), (3, 1)))
+        np.testing.assert_allclose(found, expected[:, time], atol=0.25 if int8 else 1e-4)
+        np.testing.assert_allclose(np.exp(found).sum(1), 1, atol=1e-4)
+        few = ids[:, time + 1, None].numpy()
+        np.testing.assert_allclose(runner.candidates(state, few), np.take_along_axis(found, few, 1), atol=1e-5)
+        state = runner.advance(state, ids[:, time + 1])
+
+
+def test_weights_past_protobufs_limit_go_beside_the_graph(monkeypatch):
+    monkeypatch.setattr(folder, "_LARGEST_FILE", 0)
+    _, runner = exported(CASES["recipe"])
+    assert Path("out/step.data").exists() and runner.score([5, 6]) < 0
+
+
+def test_the_export_runs_with_neither_torch_nor_lmtrain(fit, cli):
+    fit("trainer.max_steps=20", "head.copy_window=4")
+    cli("export", "run", "--format", "onnx", "--out", "out")
+    program = "import runpy, sys; sys.modules.update(torch=None, lmtrain=None); runpy.run_path('out/runner.py', None, '__main__')"
+    printed = subprocess.check_output([sys.executable, "-c", program, "a0 b1 unheard"], text=True)
+    assert [float(printed)] == pytest.approx(lmtrain.load("run").score(["a0 b1 unheard"]), abs=1e-4)
+    assert json.loads(Path("out/model.json").read_text())["version"] == 1
+
+
+def test_what_has_no_form_is_refused(fit, cli):
+    fit("trainer.max_steps=1", "head.name=hybrid")
+    assert "head.name=hybrid has no ONNX form, unlike hsm" in cli("export", "run", "--format", "onnx", "--out", "out", status=2).err
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("name", sorted(builtin_configs().keys() - {"finetune"}))
+def test_the_builtin_configs_are_covered(name):
+    keys = lmtrain.load_config(name).flat()
+    assert all(keys[key] in names for key, names in folder._COVERED.items())
