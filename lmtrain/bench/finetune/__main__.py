@@ -1,0 +1,99 @@
+"""Compares with `transformers` on WikiText. Needs the hf extra and `accelerate`."""
+
+import argparse
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import lmtrain
+from lmtrain.bench.finetune import texts
+from lmtrain.bench.finetune.steps import step_seconds
+from lmtrain.bench.finetune.tuning import by_lmtrain, by_trainer
+from lmtrain.bench.timing import describe_machine, median_seconds
+from lmtrain.model import LanguageModel
+from lmtrain.training import TextDataModule
+from lmtrain.training.setup import new_model
+
+_CPU = torch.device("cpu")
+_ENTRIES = ("trainer", "lmtrain", "trainer+sampled")
+
+
+def _alone(work: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *args).result()
+
+
+def _untrained(args: argparse.Namespace, *keys: str) -> tuple[LanguageModel, Callable[[str], float]]:
+    files = [f"data.{split}={args.parts[split]}" for split in ("train", "valid")]
+    config = lmtrain.load_config("finetune", [f"encoder.model={args.model}", *files, *keys])
+    data = TextDataModule(config)
+    model = new_model(config.architecture, config.run, data.corpus).eval()
+    return model, lambda part: texts.our_perplexity(model, data.prepared.vocabulary, args.parts[part])
+
+
+def start(args: argparse.Namespace) -> None:
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    tokenizer, (_, ours) = transformers.AutoTokenizer.from_pretrained(args.model), _untrained(args)
+    for part in ("test", "other"):
+        theirs, found = texts.their_perplexity(model, texts.token_ids(tokenizer, args.parts[part])), ours(part)
+        print(f"{part}: transformers {theirs:.6f}, lmtrain {found:.6f}")
+
+
+def tune(args: argparse.Namespace) -> None:
+    for entry in args.only:
+        work, last = (by_lmtrain, args.keys) if entry == "lmtrain" else (by_trainer, entry != "trainer")
+        runs = [_alone(work, args.model, args.parts, seed, args.lr, last) for seed in range(args.seeds)]
+        columns = {name: [run[name] for run in runs] for name in runs[0]}
+        shown = (f"{name} {statistics.fmean(v):.7g} ± {statistics.stdev(v) if v[1:] else 0:.2g}" for name, v in columns.items())
+        print(f"{entry}: {', '.join(shown)}", flush=True)
+
+
+def step(args: argparse.Namespace) -> None:
+    theirs, body, ours = (_alone(step_seconds, args.model, which) for which in ("transformers", "body", "lmtrain"))
+    print(f"transformers {theirs:.2f} s, its body alone {body:.2f} s, lmtrain {ours:.2f} s")
+    print(f"a speed-up of {theirs / ours:.2f}, which is {body / ours:.0%} of the {theirs / body:.2f} that a free head would give")
+
+
+def tree(args: argparse.Namespace) -> None:
+    for head in ("softmax", "hsm"):
+        began = time.perf_counter()
+        model, perplexity = _untrained(args, f"head.name={head}", *args.keys * (head == "hsm"))
+        built, valid = time.perf_counter(), perplexity("valid")
+        scoring, test = time.perf_counter(), perplexity("test")
+        print(f"{head}: built in {built - began:.0f} s, valid {valid:.2f}, test {test:.2f} scored in {time.perf_counter() - scoring:.1f} s")
+        print(f"  sampling takes {1000 * median_seconds(lambda _, model=model: _sample(model), 5, _CPU) / 64:.1f} ms a token")  # type: ignore[misc]
+
+
+@torch.inference_mode()
+def _sample(model: LanguageModel) -> None:
+    ids, state = torch.zeros(1, 1, dtype=torch.int64), tuple[torch.Tensor, ...]()
+    for _ in range(64):
+        hidden, state = model(ids, state)
+        ids = model.head.sample(hidden)
+
+
+def main() -> None:
+    tasks = {task.__name__: task for task in (start, tune, step, tree)}
+    parser = argparse.ArgumentParser(prog="python -m lmtrain.bench.finetune", description=__doc__)
+    parser.add_argument("task", choices=tasks)
+    parser.add_argument("model", help="a Hub name or a folder; for step also 'gemma', the shape of Gemma 3 270M")
+    parser.add_argument("keys", nargs="*", metavar="key=value", help="for lmtrain's run")
+    parser.add_argument("--only", nargs="+", choices=_ENTRIES, default=_ENTRIES)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--lr", type=float, default=2e-4)
+    parser.add_argument("--out", type=Path, default=Path("runs/finetune-texts"))
+    args = parser.parse_args()
+    args.parts = texts.write_parts(args.out)
+    print(describe_machine(_CPU))
+    tasks[args.task](args)
+
+
+if __name__ == "__main__":
+    main()

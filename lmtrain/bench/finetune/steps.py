@@ -1,0 +1,62 @@
+"""A training step of a randomly initialised model, on Zipf ids."""
+
+import tempfile
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+import lmtrain
+from lmtrain.bench.timing import median_seconds
+from lmtrain.building import build_model
+from lmtrain.corpus import Corpus
+from lmtrain.training.optimizer import RunOptimizer
+
+_SECONDS, _BATCH = 25.0, (4, 257)
+_GEMMA_270M = {"vocab_size": 262_144, "hidden_size": 640, "intermediate_size": 2048, "num_hidden_layers": 18}
+_GEMMA_270M |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256, "sliding_window": 512}
+
+
+def step_seconds(name: str, which: str) -> float:
+    """`which` is "transformers", "body" for its step without embeddings or head, or "lmtrain"."""
+    config = transformers.Gemma3TextConfig(**_GEMMA_270M) if name == "gemma" else transformers.AutoConfig.from_pretrained(name)
+    counts = 1e6 / np.arange(1, config.vocab_size + 1)
+    ids = torch.from_numpy(np.random.default_rng(0).choice(len(counts), (16, *_BATCH), p=counts / counts.sum()))
+    step = _ours(config, counts) if which == "lmtrain" else _theirs(config, which == "body")
+    return median_seconds(lambda index: step(ids[index % len(ids)]), _SECONDS, torch.device("cpu"))
+
+
+def _theirs(config: Any, body_alone: bool) -> Callable[[Tensor], None]:
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).train()
+    model.get_input_embeddings().requires_grad_(not body_alone)
+    trained: Iterable[Tensor] = [param for param in model.parameters() if param.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 2e-4, fused=True)
+
+    def step(ids: Tensor) -> None:
+        if body_alone:
+            model.base_model(ids[:, :-1], use_cache=False)[0].sin().mean().backward()
+        else:
+            model(ids[:, :-1], labels=ids[:, :-1], use_cache=False).loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _ours(config: Any, counts: np.ndarray) -> Callable[[Tensor], None]:
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        run = lmtrain.load_config("finetune", [f"encoder.model={folder}", "encoder.pretrained=false"])
+        model = build_model(run.architecture, Corpus(counts, eos=0))
+    optimizer = RunOptimizer(model, run.optim, _BATCH[0] * _BATCH[1])
+
+    def step(ids: Tensor) -> None:
+        model.head(model(ids[:, :-1])[0], ids[:, 1:]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
