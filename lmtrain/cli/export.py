@@ -13,7 +13,10 @@ def add_parser(commands: Commands) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run folder or a checkpoint")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
-        "--format", choices=("lmtrain", "transformers", "onnx"), default="lmtrain", help="what will load it (default: lmtrain)"
+        "--format",
+        choices=("lmtrain", "transformers", "onnx"),
+        default="lmtrain",
+        help="what will load it (default: lmtrain)",
     )
     parser.add_argument("--int8", action="store_true", help="with --format onnx: store a byte for each weight")
     parser.add_argument("--word-vectors", action="store_true", help="add vectors.txt, in word2vec's text format")

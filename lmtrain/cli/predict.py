@@ -40,7 +40,11 @@ def run(args: argparse.Namespace) -> None:
     def excluded(context: str) -> list[str]:
         if not args.exclude_seen:
             return args.exclude
-        return [*args.exclude, *vocabulary.tokens(context, vocabulary.encode([context])[0]), vocabulary.words[vocabulary.eos]]
+        return [
+            *args.exclude,
+            *vocabulary.tokens(context, vocabulary.encode([context])[0]),
+            vocabulary.words[vocabulary.eos],
+        ]
 
     path = None if args.file in (None, "-") else Path(args.file)
     blocks = line_blocks(path, args.encoding or "utf-8") if args.prompt is None else [[args.prompt]]

@@ -29,11 +29,15 @@ def add_parser(commands: Commands) -> None:
     add_encoding(parser, "of the hypotheses, costs and references (default: utf-8)")
     add_unknown_policy(parser)
     parser.add_argument("--unnormalised", action="store_true", help="an nce model's raw scores: fast, and inexact")
-    lattices = parser.add_argument_group("lattices", "Without --ngram, --ngram-weight weighs their own language scores.")
+    lattices = parser.add_argument_group(
+        "lattices", "Without --ngram, --ngram-weight weighs their own language scores."
+    )
     lattices.add_argument("--lattice", choices=("kaldi", "slf"), help="the files' format")
     lattices.add_argument("--words", type=Path, metavar="FILE", help="Kaldi's words.txt (default: the one beside FILE)")
     lattices.add_argument("--non-word", type=typed, action="append", metavar="LABEL", help="not scored; may repeat")
-    lattices.add_argument("--history", type=natural, metavar="N", help="words that must agree to recombine (default: 4)")
+    lattices.add_argument(
+        "--history", type=natural, metavar="N", help="words that must agree to recombine (default: 4)"
+    )
     lattices.add_argument("--beam", type=_beam, metavar="NATS", help="of the language model, or inf (default: 8)")
     lattices.add_argument("--hypotheses", type=positive, metavar="N", help="most at a node (default: 16)")
     lattices.add_argument("--lattice-out", type=Path, metavar="PATH", help="a Kaldi archive, or a new folder for SLF")
@@ -51,7 +55,9 @@ def _beam(text: str) -> float:
 def run(args: argparse.Namespace) -> None:
     for name in _FOR_LISTS if args.lattice else _FOR_LATTICES:
         if getattr(args, name) is not None and getattr(args, name) is not False:
-            raise InputError(f"--{name.replace('_', '-')} {'is not for lattices' if args.lattice else 'needs --lattice'}")
+            raise InputError(
+                f"--{name.replace('_', '-')} {'is not for lattices' if args.lattice else 'needs --lattice'}"
+            )
     if args.lattice:
         from lmtrain.cli import rescore_lattices
 

@@ -31,7 +31,9 @@ def _lattices(args: argparse.Namespace, encoding: str) -> Iterator[Lattice]:
                 raise InputError(f"there is no {words}: give the lattices' words.txt with --words")
             tables[words] = kaldi.read_words(words, encoding)
         count = len(seen)
-        for lattice in kaldi.read(path, encoding, tables[words]) if args.lattice == "kaldi" else slf.read(path, encoding):
+        for lattice in (
+            kaldi.read(path, encoding, tables[words]) if args.lattice == "kaldi" else slf.read(path, encoding)
+        ):
             if lattice.name in seen:
                 raise InputError(f"{lattice.origin}: {lattice.name!r} is already in {seen[lattice.name]}")
             seen[lattice.name] = lattice.origin
@@ -43,7 +45,11 @@ def _lattices(args: argparse.Namespace, encoding: str) -> Iterator[Lattice]:
 def run(args: argparse.Namespace, flags: dict[str, str]) -> None:
     if (args.history or 0) > _LONGEST_HISTORY:
         raise InputError(f"--history is at most {_LONGEST_HISTORY}")
-    encoding, spoken, policy = args.encoding or "utf-8", Spoken(args.non_word or ()), UnknownPolicy(args.oov, args.oov_penalty)
+    encoding, spoken, policy = (
+        args.encoding or "utf-8",
+        Spoken(args.non_word or ()),
+        UnknownPolicy(args.oov, args.oov_penalty),
+    )
     given = {name: weight for name in NAMES if (weight := getattr(args, f"{name}_weight")) is not None}
     limits = {name: value for name in ("history", "beam", "hypotheses") if (value := getattr(args, name)) is not None}
     with ExitStack() as stack:
@@ -57,7 +63,9 @@ def run(args: argparse.Namespace, flags: dict[str, str]) -> None:
         lattices = _lattices(args, encoding)
         if args.references:
             held = list(lattices)
-            texts, unanswered, words = read_references(args.references, encoding, [each.name for each in held], "the input")
+            texts, unanswered, words = read_references(
+                args.references, encoding, [each.name for each in held], "the input"
+            )
             references, lattices, is_tuned = References(texts, spoken), iter(held), len(given) < len(NAMES)
             given = tuned(expander, held, given, references) if is_tuned else given
             errors = dict.fromkeys(("before", "after", "oracle"), unanswered)
@@ -67,7 +75,9 @@ def run(args: argparse.Namespace, flags: dict[str, str]) -> None:
             for write in writers:
                 write(result)
             if args.references:
-                errors["before"] += references.first_pass_errors(lattice, given["network"] + given["ngram"], given["words"])
+                errors["before"] += references.first_pass_errors(
+                    lattice, given["network"] + given["ngram"], given["words"]
+                )
                 errors["after"] += references.errors(lattice.name, best)
                 errors["oracle"] += references.oracle_errors(lattice)
     if args.references:

@@ -69,7 +69,9 @@ class Model:
         )
         return log_probs.tolist(), State(self, after)
 
-    def candidates(self, state: State, words: Words, *, oov: str = "unk", oov_penalty: float = 0.0) -> list[list[float]]:
+    def candidates(
+        self, state: State, words: Words, *, oov: str = "unk", oov_penalty: float = 0.0
+    ) -> list[list[float]]:
         """For each hypothesis, the log-probability of each word. `words` is one list for all, or a list for each."""
         hypotheses = hypotheses_of(state, self)
         spelled: dict[tuple[int, bool], list[Spelling]] = {}  # so that a shared list is spelled once
@@ -161,7 +163,11 @@ class Model:
         return self._vocabulary.continued(prompt, ids)
 
     def _scored(
-        self, hypotheses: Sequence[Hypothesis], counts: int | list[int], spellings: list[Spelling], policy: UnknownPolicy
+        self,
+        hypotheses: Sequence[Hypothesis],
+        counts: int | list[int],
+        spellings: list[Spelling],
+        policy: UnknownPolicy,
     ) -> Scored:
         owner = np.arange(len(hypotheses)).repeat(counts)
         return self._words.score([each.history for each in hypotheses], owner, spellings, policy)

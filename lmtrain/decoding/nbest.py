@@ -106,7 +106,9 @@ class NBest:
         return winners[np.searchsorted(winners, self.start[:-1])]
 
 
-def read_references(path: Path, encoding: str, utterances: list[str], origin: object) -> tuple[dict[str, str], int, int]:
+def read_references(
+    path: Path, encoding: str, utterances: list[str], origin: object
+) -> tuple[dict[str, str], int, int]:
     """(each utterance's reference, the words of those without a hypothesis, the words of all)."""
     references = {name: " ".join(_words(text)) for _, name, text in _table(path, encoding)}
     _require_all(utterances, references, path, "reference")

@@ -61,7 +61,9 @@ class Expander:
         """`weights` is [lattices, 4]."""
         graph = _Joined(lattices, self.spoken, weights)
         estimates = graph.costs[:, NGRAM].copy()
-        if math.isfinite(self.pruning.beam) and (bare := [i for i, each in enumerate(lattices) if not each.language.any()]):
+        if math.isfinite(self.pruning.beam) and (
+            bare := [i for i, each in enumerate(lattices) if not each.language.any()]
+        ):
             part = _Joined([lattices[index] for index in bare], self.spoken, weights[bare])
             first = Expander(self.models[-1:], self.spoken, self.policy, Pruning(0, math.inf, 1))
             arcs = _Search(first, part, part.costs[:, NGRAM]).run()[1]
@@ -103,7 +105,9 @@ class _Joined:
         for index, (lattice, first) in enumerate(zip(self.lattices, self.starts, strict=False)):
             own, (arc, source, target, costs) = np.flatnonzero(node_owner == index), _taken(arcs, arc_owner == index)
             old = nodes[own] - first, arc - self.first_arc[first]
-            found.append(Expanded(lattice, *old, own.searchsorted(source), own.searchsorted(target), self.words[arc], costs))
+            found.append(
+                Expanded(lattice, *old, own.searchsorted(source), own.searchsorted(target), self.words[arc], costs)
+            )
         return found
 
 
@@ -152,7 +156,9 @@ class _Search:
         nodes, arcs = [starts], []
         for level in range(1, self._graph.levels.max() + 1):
             if waiting := self._waiting.pop(level, None):
-                hypotheses, entering = self._recombine(_Arrivals(*map(np.concatenate, zip(*waiting, strict=True))), count)
+                hypotheses, entering = self._recombine(
+                    _Arrivals(*map(np.concatenate, zip(*waiting, strict=True))), count
+                )
                 nodes.append(hypotheses.node)
                 arcs.append(entering)
                 count += len(hypotheses.node)
@@ -179,7 +185,9 @@ class _Search:
         pairs = zip(before.ravel().tolist(), last.ravel().tolist(), strict=True)
         histories = np.fromiter((history.after(token) for history, token in pairs), object).reshape(before.shape)
         return (
-            _Hypotheses(number[group[winners]], node[winners], arrivals.total[winners], arrivals.recent[winners], histories),
+            _Hypotheses(
+                number[group[winners]], node[winners], arrivals.total[winners], arrivals.recent[winners], histories
+            ),
             _taken(_Arcs(arrivals.arc, arrivals.source, number[group], arrivals.costs), is_kept),
         )
 
@@ -201,10 +209,16 @@ class _Search:
         recent = np.where(words[:, None] >= 0, np.column_stack([recent[:, 1:], words]), recent)
         recent[words == _SENTENCE_END] = -1
         total = hypotheses.total[each] + (costs * graph.weights[graph.owner[node[each]]]).sum(1)
-        before, last = np.column_stack([found.before for found in scored]), np.column_stack([found.last for found in scored])
+        before, last = (
+            np.column_stack([found.before for found in scored]),
+            np.column_stack([found.last for found in scored]),
+        )
         levels = graph.levels[graph.target[arc]]
         order = levels.argsort(kind="stable")
-        arrivals, levels = _taken(_Arrivals(arc, hypotheses.number[each], costs, total, recent, before, last), order), levels[order]
+        arrivals, levels = (
+            _taken(_Arrivals(arc, hypotheses.number[each], costs, total, recent, before, last), order),
+            levels[order],
+        )
         cuts = np.flatnonzero(_starts_run(levels)).tolist()
         for first, stop in zip(cuts, [*cuts[1:], None], strict=True):
             self._waiting[int(levels[first])].append(_taken(arrivals, slice(first, stop)))
@@ -218,7 +232,9 @@ class _Search:
             model.spell(spelled[word], is_first) if word >= 0 else model.end if word == _SENTENCE_END else ()
             for word, is_first in pairs
         ]
-        return _taken(model.score(hypotheses.histories[:, index].tolist(), each[one], spellings, self._expander.policy), place)
+        return _taken(
+            model.score(hypotheses.histories[:, index].tolist(), each[one], spellings, self._expander.policy), place
+        )
 
     def _spend(self, owner: np.ndarray, arcs: np.ndarray) -> None:
         np.add.at(self._spent, owner, arcs)

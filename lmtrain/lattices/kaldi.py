@@ -51,7 +51,7 @@ def _read_line(draft: Draft, fields: list[str], line: int, words: dict[str, str]
         raise draft.error(line, "expected 'source target word graph,acoustic,alignment', or a final state")
     draft.nodes[source := draft.node(fields[0], line)] = ""
     if parts[:2] == ["Infinity"] * 2:  # the weight zero
-        return
+        return None
     costs, alignment = (draft.number(parts[1], line), draft.number(parts[0], line)), parts[2]
     if len(fields) == 1:
         return draft.add(Arc(source, END, "", *costs, f"0 {alignment}", line))

@@ -10,7 +10,9 @@ from lmtrain.numerics import jit
 
 
 @jit.compiled
-def costs_to_end(source: np.ndarray, target: np.ndarray, costs: np.ndarray, is_end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def costs_to_end(
+    source: np.ndarray, target: np.ndarray, costs: np.ndarray, is_end: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """[nodes] twice: the least cost from each node to an end, and the arc that it starts with, or -1."""
     least, first_arc = np.where(is_end, 0.0, np.inf), np.full(len(is_end), -1)
     for arc in range(len(source) - 1, -1, -1):
@@ -49,7 +51,9 @@ def cheapest_paths(source: np.ndarray, target: np.ndarray, costs: np.ndarray, wo
         steps.append((before, arc))
         for following in range(firsts[-negated], firsts[1 - negated]):
             if math.isfinite(detours[following]):
-                heapq.heappush(heap, (cost + detours[following], -targets[following], prefix, len(steps) - 1, following))
+                heapq.heappush(
+                    heap, (cost + detours[following], -targets[following], prefix, len(steps) - 1, following)
+                )
         if -negated == last:
             path = []
             while arc >= 0:

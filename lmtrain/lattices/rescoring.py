@@ -128,5 +128,7 @@ def tuned(
         rounds.append((errors, weights))
         costs, counts = map(np.array, zip(*(entry for pool in pools for entry in pool.values()), strict=True))
         pooled = NBest([], np.cumsum([0, *map(len, pools)]), [], [], Path(), "")
-        weights = tune(pooled, costs[:, ACOUSTIC], {name: costs[:, column] for name, column in NAMES.items()}, given, counts)
+        weights = tune(
+            pooled, costs[:, ACOUSTIC], {name: costs[:, column] for name, column in NAMES.items()}, given, counts
+        )
     return min(rounds, key=lambda each: each[0])[1]

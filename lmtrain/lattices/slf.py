@@ -91,7 +91,9 @@ class _Reader:
             octal = (match[1] or "").split("\\")[1:]
             return match[2] or bytes(int(code, 8) for code in octal).decode(self._encoding, "replace")
 
-        is_quoted = len(value) > 1 and value[0] == value[-1] == '"' or len(value) > 2 and value[0] == value[-1] == "'"
+        is_quoted = (len(value) > 1 and value[0] == value[-1] == '"') or (
+            len(value) > 2 and value[0] == value[-1] == "'"
+        )
         return _ESCAPE.sub(unescaped, value[1:-1] if is_quoted else value)
 
 
@@ -116,7 +118,12 @@ def _stem(path: Path) -> str:
 
 def written(lattice: Lattice) -> str:
     name, last = re.sub(r"""(["'\\#])""", r"\\\1", lattice.name), len(lattice.levels) - 1
-    lines = ["VERSION=1.0", f"UTTERANCE={name}", f"lmscale={lattice.scale:.9g}", f"wdpenalty={-(lattice.penalty or 0):.9g}"]
+    lines = [
+        "VERSION=1.0",
+        f"UTTERANCE={name}",
+        f"lmscale={lattice.scale:.9g}",
+        f"wdpenalty={-(lattice.penalty or 0):.9g}",
+    ]
     lines += ["start=0", f"end={last}", f"N={last + 1}\tL={len(lattice.source)}"]
     notes, has_node_words = list(lattice.node_notes), any("\tW=" in f"\t{note}" for note in lattice.node_notes)
     for added, beside in ((0, lattice.target[0]), (last, lattice.source[-1])):

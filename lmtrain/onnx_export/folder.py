@@ -18,7 +18,16 @@ _VERSION = 1
 _COVERED = {
     "input.name": ("table", "adaptive", "features"),
     "encoder.name": tuple(ENCODERS),
-    "head.name": ("hsm", "adaptive", "softmax", "importance", "distributed_importance", "nce", "negative_sampling", "ranking"),
+    "head.name": (
+        "hsm",
+        "adaptive",
+        "softmax",
+        "importance",
+        "distributed_importance",
+        "nce",
+        "negative_sampling",
+        "ranking",
+    ),
 }
 _LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
 

@@ -51,7 +51,9 @@ class _Features:
     def of_pairs(self, logits: Value, states: Value, units: Value) -> Value:
         if self._weight is None:
             return logits
-        return logits + logits.graph.elements(self._weight, self._bases.op("Gather", states) + units.unsqueeze(1)).sum(1)
+        return logits + logits.graph.elements(self._weight, self._bases.op("Gather", states) + units.unsqueeze(1)).sum(
+            1
+        )
 
 
 def _flat(head: Any, hidden: Value, ids: Value, features: _Features) -> Value:
@@ -68,16 +70,26 @@ def _adaptive(head: AdaptiveSoftmax, hidden: Value, ids: Value) -> Value:
         clipped = rank.op("Clip", start, stop - 1)
         is_inside = clipped.op("Equal", rank)
         states = is_inside.cast(FLOAT).sum(1).op("NonZero").op("Squeeze", [0])
-        logits = graph.linear(graph.linear(hidden.op("Gather", states), tail.projection.T), tail.table.weight, tail.table.bias)
+        logits = graph.linear(
+            graph.linear(hidden.op("Gather", states), tail.projection.T), tail.table.weight, tail.table.bias
+        )
         found = logits.op("LogSoftmax").op("GatherElements", (clipped - start).op("Gather", states), axis=1)
         spread = ids.op("Shape").op("ConstantOfShape").op("ScatterND", states.unsqueeze(1), found)
         top, total = is_inside.op("Where", bounds[0] + index, top), total + is_inside.op("Where", spread, 0.0)
-    return total + graph.linear(hidden, head.top.weight, head.top.bias).op("LogSoftmax").op("GatherElements", top, axis=1)
+    return total + graph.linear(hidden, head.top.weight, head.top.bias).op("LogSoftmax").op(
+        "GatherElements", top, axis=1
+    )
 
 
 def _tree(head: HierarchicalSoftmax, hidden: Value, ids: Value, features: _Features) -> Value:
     """The root is scored once for each state. Below it, only the rows on the candidates' paths are read."""
-    graph, tree, words, weight, bias = hidden.graph, head.tree.layout, head.vocab_size, head.nodes.weight, head.nodes.bias
+    graph, tree, words, weight, bias = (
+        hidden.graph,
+        head.tree.layout,
+        head.vocab_size,
+        head.nodes.weight,
+        head.nodes.bias,
+    )
     if (depth := int(tree.depth.max())) > _DEEPEST_TREE:
         raise InputError(f"the tree is {depth:,} deep, and --format onnx takes at most {_DEEPEST_TREE}")
     rows, is_below = np.diff(tree.row_start), tree.parent > 0

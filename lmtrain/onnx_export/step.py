@@ -27,7 +27,10 @@ class Step:
 
     def __init__(self, model: LanguageModel, encoder: str, int8: bool) -> None:
         self.graph, self.state, self.for_scores = Graph(int8), dict[str, Part](), dict[str, Part]()
-        word, length = self.graph.input("word", INT, ["batch"]), max(model.output.context_size, model.embedding._history + 1)
+        word, length = (
+            self.graph.input("word", INT, ["batch"]),
+            max(model.output.context_size, model.embedding._history + 1),
+        )
         history = self._carried("history", Part(INT, [length]), lambda old: self._shifted(old, word + 1))
         self.for_scores["history"] = self.state["history"]
         hidden = ENCODERS[encoder](self, model.encoder, self._embedded(model.embedding, word, history))
@@ -58,7 +61,9 @@ class Step:
         graph = self.graph
         if isinstance(input_, AdaptiveInput):
             rank, parts = graph.lookup(input_._ranks, word), []
-            for band, start, stop in zip(input_.bands, input_._starts, [*input_._starts[1:], input_.vocab_size], strict=True):
+            for band, start, stop in zip(
+                input_.bands, input_._starts, [*input_._starts[1:], input_.vocab_size], strict=True
+            ):
                 inside = rank.op("Clip", int(start), int(stop) - 1)
                 rows = graph.linear(graph.rows(band.table.weight, inside - int(start)), band.projection)
                 parts.append(rows * inside.op("Equal", rank).cast(FLOAT).unsqueeze(1))
@@ -76,7 +81,9 @@ class Step:
         query, own, following, sentinel = projected.split(4, width)
         before = self._old("next_key", Part(FLOAT, [width]))
         self._new("next_key", following)
-        keys = self._carried("copy_keys", Part(FLOAT, [pointer.size, width]), lambda old: self._shifted(old, own + before))
+        keys = self._carried(
+            "copy_keys", Part(FLOAT, [pointer.size, width]), lambda old: self._shifted(old, own + before)
+        )
         scores = (keys @ query.unsqueeze(2)).sum(2) + pointer.by_distance
         scores = history.cut(1, -pointer.size).op("Equal", 0).op("Where", OUTSIDE, scores)
         return self.graph.concat([scores, sentinel + SENTINEL], 1).op("LogSoftmax", axis=1)
@@ -103,7 +110,9 @@ class Step:
         return x + embedded if encoder.options.skip else x
 
     def _window(self, encoder: Any, x: Value) -> Value:
-        return self._carried("inputs", Part(FLOAT, [encoder.options.window, encoder.dim]), lambda old: self._shifted(old, x))
+        return self._carried(
+            "inputs", Part(FLOAT, [encoder.options.window, encoder.dim]), lambda old: self._shifted(old, x)
+        )
 
     def _cbow(self, encoder: Any, x: Value) -> Value:
         return self._window(encoder, x).sum(1) * (1 / encoder.options.window)

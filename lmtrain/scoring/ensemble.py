@@ -38,7 +38,13 @@ def split_text(checkpoint: Checkpoint, split: str, data: DataConfig | None = Non
 class Ensemble:
     """One or more models. The first network supplies the words, the splits and the way in which text is read."""
 
-    def __init__(self, models: Sequence[str], ngrams: Sequence[str], reading: dict[str, str], device: str | torch.device | None = None) -> None:
+    def __init__(
+        self,
+        models: Sequence[str],
+        ngrams: Sequence[str],
+        reading: dict[str, str],
+        device: str | torch.device | None = None,
+    ) -> None:
         """`reading` overrides the `data` keys that say how files are read."""
         self.names = [*models, *ngrams]
         self.models = [open_scorer(name, device) for name in models]
@@ -48,7 +54,9 @@ class Ensemble:
         self._data, self._format = replace(data, **reading), reading.get("format")  # type: ignore[arg-type]
         self.scorer: Scorer = Mixture.of(self.models, self.names) if self.models[1:] else self.models[0]
 
-    def weigh(self, weights: Sequence[float] | None, file: str | None, *, by_row: bool, named: str = "--weights") -> None:
+    def weigh(
+        self, weights: Sequence[float] | None, file: str | None, *, by_row: bool, named: str = "--weights"
+    ) -> None:
         """Takes the mixture's weights, or fits them on `file` or the validation split."""
         if weights is not None and len(weights) != len(self.names):
             raise InputError(f"{named} has {len(weights)} numbers for {len(self.names)} model(s)")
@@ -95,9 +103,13 @@ class Ensemble:
     def evaluate(self, text: Text, batch_size: int, ranked: bool, last: bool = False) -> Evaluation:
         if isinstance(self.scorer, Network):
             model, segments = self.scorer.model, self.scorer.segments
-            return evaluate(model, text, self._data.mode, batch_size=batch_size, ranked=ranked, segments=segments, last=last)
+            return evaluate(
+                model, text, self._data.mode, batch_size=batch_size, ranked=ranked, segments=segments, last=last
+            )
         if ranked or last:
-            raise InputError(f"{'--ranks' if ranked else '--last'} is for a single network, not for n-gram models or mixtures")
+            raise InputError(
+                f"{'--ranks' if ranked else '--last'} is for a single network, not for n-gram models or mixtures"
+            )
         for network in self.networks:
             network.batch_size = batch_size
         tally = Tally(text, self.scorer.vocabulary.counts)

@@ -19,10 +19,28 @@ from lmtrain.storage.checkpoint import Checkpoint
 FEATURES = ["input.name=features", "input.word_order=3", "input.character_order=3", "input.classes=4"]
 CASES = {
     "huffman": ["head.tree=huffman", "head.maxent_order=3", "encoder.layers=2", "encoder.projection=6"],
-    "recipe": [*FEATURES, "head.tree=learned_classes", "head.maxent_order=4", "head.copy_window=5", "encoder.skip=true"],
+    "recipe": [
+        *FEATURES,
+        "head.tree=learned_classes",
+        "head.maxent_order=4",
+        "head.copy_window=5",
+        "encoder.skip=true",
+    ],
     "one-node": ["head.tree=balanced", "head.arity=50", "encoder.name=gru", "encoder.layers=2"],
-    "transformer": ["encoder.name=transformer", "encoder.layers=2", "encoder.heads=2", "head.tree=huffman", "head.arity=3"],
-    "adaptive": ["input.name=adaptive", "head.name=adaptive", "head.tie=true", "input.cutoffs=[9,25]", "head.cutoffs=[9,25]"],
+    "transformer": [
+        "encoder.name=transformer",
+        "encoder.layers=2",
+        "encoder.heads=2",
+        "head.tree=huffman",
+        "head.arity=3",
+    ],
+    "adaptive": [
+        "input.name=adaptive",
+        "head.name=adaptive",
+        "head.tie=true",
+        "input.cutoffs=[9,25]",
+        "head.cutoffs=[9,25]",
+    ],
     "softmax": ["head.name=softmax", "head.maxent_order=2", "encoder.name=cbow", "head.copy_window=1"],
     "negative_sampling": ["head.name=negative_sampling", "encoder.name=feedforward", "encoder.layers=2"],
 }
@@ -72,7 +90,10 @@ def test_the_export_runs_with_neither_torch_nor_lmtrain(fit, cli):
 
 def test_what_has_no_form_is_refused(fit, cli):
     fit("trainer.max_steps=1", "head.name=hybrid")
-    assert "head.name=hybrid has no ONNX form, unlike hsm" in cli("export", "run", "--format", "onnx", "--out", "out", status=2).err
+    assert (
+        "head.name=hybrid has no ONNX form, unlike hsm"
+        in cli("export", "run", "--format", "onnx", "--out", "out", status=2).err
+    )
     assert not Path("out").exists()
 
 

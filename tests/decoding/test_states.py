@@ -34,7 +34,9 @@ def check(model, **policy):
     for time in range(max(map(len, rows))):
         words = [row[time] if time < len(row) else "" for row in rows]
         log_probs, after = model.advance(state, words, **policy)
-        np.testing.assert_allclose(model.candidates(state, [[word] for word in words], **policy), np.c_[log_probs], atol=1e-5)
+        np.testing.assert_allclose(
+            model.candidates(state, [[word] for word in words], **policy), np.c_[log_probs], atol=1e-5
+        )
         state, totals = after.select([3, 1, 0, 2]).select([2, 1, 3, 0]), totals + log_probs
     assert totals + model.finish(state) == pytest.approx(model.score(SENTENCES, **policy), abs=1e-4)
     one_by_one = [model.advance(state, [word] * len(rows), **policy)[0] for word in WORDS]
@@ -112,7 +114,9 @@ def test_predictions_in_a_batch_are_the_best_that_are_not_excluded(fit, cli, key
     exclude = [["c0", "c1", "absent"], ["a0"], [], ["f1", "a0"]]
     found = model.predict(prefixes, 3, starts_with=typed, exclude=exclude)
     for own, prefix, start, left_out in zip(found, prefixes, typed, exclude, strict=True):
-        whole = [each for each in model.predict(prefix, 99) if each.word.startswith(start) and each.word not in left_out]
+        whole = [
+            each for each in model.predict(prefix, 99) if each.word.startswith(start) and each.word not in left_out
+        ]
         assert dict(own) == pytest.approx(dict(whole[:3]), abs=1e-5)
     assert dict(model.predict(model.advance(model.start(), ["e0"])[1])[0]) == pytest.approx(dict(model.predict("e0")))
     Path("contexts.txt").write_text("\n".join(prefixes) + "\n")
@@ -131,7 +135,10 @@ def test_item_metrics_leave_out_the_end_of_a_row(fit, cli, last):
         for place in range(len(row) - 1 if last else 0, len(row)):
             order = [word for word, _ in model.predict(" ".join(row[:place]), 99, exclude=["<eos>"])]
             ranks.append(order.index(row[place]) + 1 if row[place] in order else math.inf)
-    ranks, scores = np.array(ranks), cli("eval", "run", "--data", "test.txt", "--ranks", "--json", *["--last"] * last).json
+    ranks, scores = (
+        np.array(ranks),
+        cli("eval", "run", "--data", "test.txt", "--ranks", "--json", *["--last"] * last).json,
+    )
     assert (scores["tokens"], scores["oov"]) == (len(ranks) + 13 * (not last), 1)
     assert scores["recall_at_5"] == pytest.approx((ranks <= 5).mean())
     assert scores["ndcg_at_10"] == pytest.approx(((ranks <= 10) / np.log2(1 + ranks)).mean())

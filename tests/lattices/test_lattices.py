@@ -26,7 +26,9 @@ def random_arcs(seed):
     """(source, target, label, language, acoustic), from node 0 to the last, which is final."""
     choose = random.Random(seed)
     nodes = choose.randint(2, 8)
-    ends = [(node, node + 1) for node in range(nodes - 1)] + [sorted(choose.sample(range(nodes), 2)) for _ in range(nodes)]
+    ends = [(node, node + 1) for node in range(nodes - 1)] + [
+        sorted(choose.sample(range(nodes), 2)) for _ in range(nodes)
+    ]
     language = 3 * (seed % 3 > 0)  # some lattices have no language scores
     return sorted((*pair, choose.choice(LABELS), language * choose.random(), 4 * choose.random()) for pair in ends)
 
@@ -54,7 +56,12 @@ def write(form, lattices):
         last = max(arc[1] for arc in arcs)
         ids = random.Random(name).sample(range(last + 1), last + 1)
         if form == "kaldi":
-            lines += [name, *(f"{ids[s]} {ids[t]} {LABELS.index(w)} {lm},{ac},1_2" for s, t, w, lm, ac in arcs), str(ids[last]), ""]
+            lines += [
+                name,
+                *(f"{ids[s]} {ids[t]} {LABELS.index(w)} {lm},{ac},1_2" for s, t, w, lm, ac in arcs),
+                str(ids[last]),
+                "",
+            ]
         else:
             lines += ["VERSION=1.0", f"UTTERANCE={name}", f"N={last + 1} L={len(arcs)}", *(f"I={node}" for node in ids)]
             lines += [f"J={j} S={ids[s]} E={ids[t]} W={w} a={-ac} l={-lm}" for j, (s, t, w, lm, ac) in enumerate(arcs)]
@@ -90,12 +97,18 @@ def test_without_pruning_it_is_an_exhaustive_search(fit, form, keys):
     for arcs, result in zip(lattices.values(), rescore(exact, read(form), WEIGHTS), strict=True):
         expected, found = exhaustive(model, arcs), result.nbest(10**6)
         assert spoken.text(result.best().words) == next(iter(expected))
-        assert {spoken.text(words): costs @ result.weights for words, costs in found} == pytest.approx(expected, abs=1e-3)
+        assert {spoken.text(words): costs @ result.weights for words, costs in found} == pytest.approx(
+            expected, abs=1e-3
+        )
         assert [costs @ result.weights for _, costs in found] == pytest.approx(list(expected.values()), abs=1e-3)
         oracle = min(jiwer.wer("a0 b0 c0", text) for text in expected)
         assert references.oracle_errors(result.expanded.lattice) == round(3 * oracle)
     for pruning in (Pruning(0, 0, 1), Pruning(1, 2, 2)):  # a path always survives, with its true cost
-        for arcs, result in zip(lattices.values(), rescore(Expander([model._words], spoken, UnknownPolicy(), pruning), read(form), WEIGHTS), strict=True):
+        for arcs, result in zip(
+            lattices.values(),
+            rescore(Expander([model._words], spoken, UnknownPolicy(), pruning), read(form), WEIGHTS),
+            strict=True,
+        ):
             words, costs = result.best()
             assert costs[expansion.NETWORK] == pytest.approx(-model.score([spoken.text(words)])[0], abs=1e-3)
             assert spoken.text(words) in exhaustive(model, arcs)
@@ -103,7 +116,9 @@ def test_without_pruning_it_is_an_exhaustive_search(fit, form, keys):
 
 def test_recombining_at_an_ngrams_order_loses_nothing(cli, arpa):
     write("kaldi", {f"u{seed}": random_arcs(seed) for seed in range(40)})
-    found = [cli("rescore", arpa, "in.lat", "--lattice=kaldi", *FLAGS, *UNPRUNED, f"--history={n}").out for n in (20, 2, 0)]
+    found = [
+        cli("rescore", arpa, "in.lat", "--lattice=kaldi", *FLAGS, *UNPRUNED, f"--history={n}").out for n in (20, 2, 0)
+    ]
     assert found[0] == found[1] != found[2]
 
 

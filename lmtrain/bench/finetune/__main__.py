@@ -51,14 +51,19 @@ def tune(args: argparse.Namespace) -> None:
         work, last = (by_lmtrain, args.keys) if entry == "lmtrain" else (by_trainer, entry != "trainer")
         runs = [_alone(work, args.model, args.parts, seed, args.lr, last) for seed in range(args.seeds)]
         columns = {name: [run[name] for run in runs] for name in runs[0]}
-        shown = (f"{name} {statistics.fmean(v):.7g} ± {statistics.stdev(v) if v[1:] else 0:.2g}" for name, v in columns.items())
+        shown = (
+            f"{name} {statistics.fmean(v):.7g} ± {statistics.stdev(v) if v[1:] else 0:.2g}"
+            for name, v in columns.items()
+        )
         print(f"{entry}: {', '.join(shown)}", flush=True)
 
 
 def step(args: argparse.Namespace) -> None:
     theirs, body, ours = (_alone(step_seconds, args.model, which) for which in ("transformers", "body", "lmtrain"))
     print(f"transformers {theirs:.2f} s, its body alone {body:.2f} s, lmtrain {ours:.2f} s")
-    print(f"a speed-up of {theirs / ours:.2f}, which is {body / ours:.0%} of the {theirs / body:.2f} that a free head would give")
+    print(
+        f"a speed-up of {theirs / ours:.2f}, which is {body / ours:.0%} of the {theirs / body:.2f} that a free head would give"
+    )
 
 
 def tree(args: argparse.Namespace) -> None:
@@ -67,8 +72,12 @@ def tree(args: argparse.Namespace) -> None:
         model, perplexity = _untrained(args, f"head.name={head}", *args.keys * (head == "hsm"))
         built, valid = time.perf_counter(), perplexity("valid")
         scoring, test = time.perf_counter(), perplexity("test")
-        print(f"{head}: built in {built - began:.0f} s, valid {valid:.2f}, test {test:.2f} scored in {time.perf_counter() - scoring:.1f} s")
-        print(f"  sampling takes {1000 * median_seconds(lambda _, model=model: _sample(model), 5, _CPU) / 64:.1f} ms a token")  # type: ignore[misc]
+        print(
+            f"{head}: built in {built - began:.0f} s, valid {valid:.2f}, test {test:.2f} scored in {time.perf_counter() - scoring:.1f} s"
+        )
+        print(
+            f"  sampling takes {1000 * median_seconds(lambda _, model=model: _sample(model), 5, _CPU) / 64:.1f} ms a token"
+        )  # type: ignore[misc]
 
 
 @torch.inference_mode()

@@ -22,7 +22,11 @@ _GEMMA_270M |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 
 
 def step_seconds(name: str, which: str) -> float:
     """`which` is "transformers", "body" for its step without embeddings or head, or "lmtrain"."""
-    config = transformers.Gemma3TextConfig(**_GEMMA_270M) if name == "gemma" else transformers.AutoConfig.from_pretrained(name)
+    config = (
+        transformers.Gemma3TextConfig(**_GEMMA_270M)
+        if name == "gemma"
+        else transformers.AutoConfig.from_pretrained(name)
+    )
     counts = 1e6 / np.arange(1, config.vocab_size + 1)
     ids = torch.from_numpy(np.random.default_rng(0).choice(len(counts), (16, *_BATCH), p=counts / counts.sum()))
     step = _ours(config, counts) if which == "lmtrain" else _theirs(config, which == "body")

@@ -27,7 +27,10 @@ def by_trainer(name: str, parts: dict[str, Path], seed: int, lr: float, sampled:
     if getattr(config, "activation_function", None) == "gelu_new":
         config.activation_function = "gelu_pytorch_tanh"
     config.use_cache = False
-    model, ids = transformers.AutoModelForCausalLM.from_pretrained(name, config=config).float(), token_ids(tokenizer, parts["train"])
+    model, ids = (
+        transformers.AutoModelForCausalLM.from_pretrained(name, config=config).float(),
+        token_ids(tokenizer, parts["train"]),
+    )
     rows = ids.unfold(0, WINDOW, WINDOW)
     rows = rows[: len(rows) // 4 * 4]
     if sampled:
@@ -37,7 +40,9 @@ def by_trainer(name: str, parts: dict[str, Path], seed: int, lr: float, sampled:
             folder, learning_rate=lr, num_train_epochs=1, per_device_train_batch_size=4, optim="adamw_torch_fused"
         )
         settings.warmup_steps, settings.seed, settings.save_strategy, settings.disable_tqdm = 5, seed, "no", True
-        trainer = transformers.Trainer(model, settings, train_dataset=[{"input_ids": row, "labels": row} for row in rows])
+        trainer = transformers.Trainer(
+            model, settings, train_dataset=[{"input_ids": row, "labels": row} for row in rows]
+        )
         trainer.remove_callback(transformers.PrinterCallback)
         seconds = trainer.train().metrics["train_runtime"]
     figures = {"steps": trainer.state.global_step, "seconds": seconds, "GB": _peak_gigabytes()}
@@ -59,7 +64,12 @@ def by_lmtrain(name: str, parts: dict[str, Path], seed: int, lr: float, keys: li
             figures.update(steps=trainer.global_step, seconds=time.perf_counter() - self.start)
 
     with tempfile.TemporaryDirectory() as folder:
-        given = [f"encoder.model={name}", f"data.train={parts['train']}", f"data.valid={parts['valid']}", f"optim.lr={lr}"]
+        given = [
+            f"encoder.model={name}",
+            f"data.train={parts['train']}",
+            f"data.valid={parts['valid']}",
+            f"optim.lr={lr}",
+        ]
         given += [f"run.dir={folder}/run", f"run.seed={seed}", f"encoder.context={WINDOW}", "trainer.precision=32"]
         fit(lmtrain.load_config("finetune", [*given, "wandb.mode=disabled", *keys]), [Clock()])
         figures["GB"], run = _peak_gigabytes(), open_model(f"{folder}/run")
@@ -68,5 +78,7 @@ def by_lmtrain(name: str, parts: dict[str, Path], seed: int, lr: float, keys: li
         if run.config.head.name == "importance":
             write_transformers(run, served := Path(folder, "served"))
             ids = token_ids(transformers.AutoTokenizer.from_pretrained(served), parts["valid"])
-            figures["export/valid"] = their_perplexity(transformers.AutoModelForCausalLM.from_pretrained(served), ids) / figures["valid"]
+            figures["export/valid"] = (
+                their_perplexity(transformers.AutoModelForCausalLM.from_pretrained(served), ids) / figures["valid"]
+            )
     return figures

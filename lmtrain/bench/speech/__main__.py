@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import pickle
 import re
 import time
 from collections.abc import Callable
@@ -20,7 +19,7 @@ from lmtrain.bench.speech import audio, ctc
 from lmtrain.bench.timing import best_device, describe_machine
 from lmtrain.decoding.histories import WordScorer
 from lmtrain.lattices import slf
-from lmtrain.lattices.expansion import ACOUSTIC, NETWORK, NGRAM, WORDS, Expander, Pruning
+from lmtrain.lattices.expansion import ACOUSTIC, NETWORK, WORDS, Expander, Pruning
 from lmtrain.lattices.graph import Lattice, Spoken
 from lmtrain.lattices.rescoring import References, Rescored, rescore, tuned
 from lmtrain.scoring.lines import UnknownPolicy
@@ -59,7 +58,10 @@ def first_pass(args: argparse.Namespace, words: list[str], texts: Splits, speech
             best = min(grid, key=lambda pair: jiwer.wer(texts["valid"], search.transcribe(emitted["valid"], *pair)))
         found, taken = _timed(partial(search.transcribe, emitted["test"], *best))
         transcripts.append(found)
-        print(f"| {name} | {best[0]} | {best[1]} | {jiwer.wer(texts['test'], found):.2%} | {taken / seconds:.4f} |", flush=True)
+        print(
+            f"| {name} | {best[0]} | {best[1]} | {jiwer.wer(texts['test'], found):.2%} | {taken / seconds:.4f} |",
+            flush=True,
+        )
     print(f"the adapter gives {sum(map(str.__eq__, *transcripts[1:3]))} of KenLM's transcripts")
 
 
@@ -98,11 +100,15 @@ def second_pass(args: argparse.Namespace, texts: Splits, speech: Splits) -> None
     for split in decoded:
         oracle = sum(map(references.oracle_errors, lattices[split])) / sum(len(text.split()) for text in texts[split])
         arcs = np.mean([len(each.source) for each in lattices[split]])
-        print(f"{split}: {arcs:,.0f} arcs a lattice, oracle {oracle:.2%}, trigram {rate(split, [each.best().words for each in decoded[split]])}")
+        print(
+            f"{split}: {arcs:,.0f} arcs a lattice, oracle {oracle:.2%}, trigram {rate(split, [each.best().words for each in decoded[split]])}"
+        )
         for size in (10, 100, 1000):
             lists, listing = _timed(partial(_lists, decoded[split], size))
             chosen, seconds = _timed(partial(from_lists, lists))
-            print(f"| {size:,}-best ({np.mean([*map(len, lists)]):.0f} on average, listed in {listing:.1f} s) | {rate(split, chosen)} | {seconds:.2f} |")
+            print(
+                f"| {size:,}-best ({np.mean([*map(len, lists)]):.0f} on average, listed in {listing:.1f} s) | {rate(split, chosen)} | {seconds:.2f} |"
+            )
         for beam in (2, 4, 6, 8, 12):
             chosen, seconds = _timed(partial(from_lattices, split, Pruning(beam=beam)))
             print(f"| lattices, beam {beam} | {rate(split, chosen)} | {seconds:.2f} |", flush=True)
@@ -120,7 +126,9 @@ def main() -> None:
     parser.add_argument("model", help="a run folder whose config names validation and test files")
     parser.add_argument("--arpa", help="decode: a 5-gram of the same text")
     parser.add_argument("--trigram", type=Path, help="rescore: an ARPA trigram of the same text, for pocketsphinx")
-    parser.add_argument("--snr", type=float, default=10, help="decode: white noise, in dB below the speech (default: 10)")
+    parser.add_argument(
+        "--snr", type=float, default=10, help="decode: white noise, in dB below the speech (default: 10)"
+    )
     parser.add_argument("--lattice-beam", type=float, default=15, help="rescore: of the first pass (default: 15)")
     parser.add_argument("--piper", default="piper", help="the program of piper-tts")
     parser.add_argument("--out", type=Path, default=Path("runs/speech"), help="keeps the audio (default: runs/speech)")

@@ -21,13 +21,19 @@ class Search:
         self._letters, self._words, self._language, self._beam = letters, words, language or flashlight.ZeroLM(), beam
         self._trie, start = flashlight.Trie(len(letters), letters[SPACE]), self._language.start(False)
         for index, word in enumerate(words):
-            self._trie.insert([letters[letter] for letter in word + SPACE], index, self._language.score(start, index)[1])
+            self._trie.insert(
+                [letters[letter] for letter in word + SPACE], index, self._language.score(start, index)[1]
+            )
         self._trie.smear(flashlight.SmearingMode.MAX)
 
     def transcribe(self, emissions: Sequence[np.ndarray], weight: float, word_score: float) -> list[str]:
         """Each of `emissions` is [frames, letters] in float32."""
         letters, kind = self._letters, flashlight.CriterionType.CTC
-        options = flashlight.LexiconDecoderOptions(self._beam, len(letters), 25, weight, word_score, -math.inf, 0, False, kind)
-        decoder = flashlight.LexiconDecoder(options, self._trie, self._language, letters[SPACE], letters[BLANK], -1, [], False)
+        options = flashlight.LexiconDecoderOptions(
+            self._beam, len(letters), 25, weight, word_score, -math.inf, 0, False, kind
+        )
+        decoder = flashlight.LexiconDecoder(
+            options, self._trie, self._language, letters[SPACE], letters[BLANK], -1, [], False
+        )
         best = (decoder.decode(each.ctypes.data, *each.shape)[0] for each in emissions)
         return [" ".join(self._words[index] for index in each.words if index >= 0) for each in best]
