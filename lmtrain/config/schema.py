@@ -1,7 +1,7 @@
 """Every config key, with its default and meaning. `lmtrain list` prints them."""
 
 import re
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, NamedTuple
 
 from lmtrain.config.data import DataConfig, ModelVocab, VocabConfig
@@ -208,7 +208,7 @@ class Config:
             )
         if not (model := self.encoder_options.model):
             raise InputError("encoder.name=hf needs encoder.model: a Hub name, or a folder")
-        return ModelVocab(**asdict(self.vocab) | {"tokenizer": self.vocab.tokenizer or model}, model=model)
+        return ModelVocab(**asdict(replace(self.vocab, tokenizer=self.vocab.tokenizer or model)), model=model)
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         plain = asdict(self)

@@ -130,7 +130,7 @@ def _lesson(teacher: Teacher, tokens: np.ndarray, seq_len: int) -> _Lesson:
 
 
 def _start_tree(head: HierarchicalSoftmax, rows: Tensor, log_probs: Tensor, offset: Tensor, mass: np.ndarray) -> Tensor:
-    """Each vertex's log-probability to first order. Returns which rows that makes exact: those that choose among words."""
+    """Each vertex's log-probability to first order. Returns the rows that are exact: those that choose among words."""
     tree, layout, words = head.tree, head.tree.layout, head.tree.words
     mass, parent = np.maximum(mass, 1e-30), torch.from_numpy(layout.parent.astype(np.int64)) + words
     totals = tree.subtree_sums(mass)

@@ -209,16 +209,13 @@ class _Search:
         recent = np.where(words[:, None] >= 0, np.column_stack([recent[:, 1:], words]), recent)
         recent[words == _SENTENCE_END] = -1
         total = hypotheses.total[each] + (costs * graph.weights[graph.owner[node[each]]]).sum(1)
-        before, last = (
-            np.column_stack([found.before for found in scored]),
-            np.column_stack([found.last for found in scored]),
-        )
-        levels = graph.levels[graph.target[arc]]
+        _, before, last = map(np.column_stack, zip(*scored, strict=True))
+        self._wait(_Arrivals(arc, hypotheses.number[each], costs, total, recent, before, last))
+
+    def _wait(self, arrivals: _Arrivals) -> None:
+        levels = self._graph.levels[self._graph.target[arrivals.arc]]
         order = levels.argsort(kind="stable")
-        arrivals, levels = (
-            _taken(_Arrivals(arc, hypotheses.number[each], costs, total, recent, before, last), order),
-            levels[order],
-        )
+        arrivals, levels = _taken(arrivals, order), levels[order]
         cuts = np.flatnonzero(_starts_run(levels)).tolist()
         for first, stop in zip(cuts, [*cuts[1:], None], strict=True):
             self._waiting[int(levels[first])].append(_taken(arrivals, slice(first, stop)))
@@ -239,7 +236,7 @@ class _Search:
     def _spend(self, owner: np.ndarray, arcs: np.ndarray) -> None:
         np.add.at(self._spent, owner, arcs)
         if self._spent.max() > MOST_EXPANDED_ARCS:
-            lattice = self._graph.lattices[self._spent.argmax()]
+            lattice = self._graph.lattices[int(self._spent.argmax())]
             raise InputError(
                 f"{lattice.origin}: {lattice.name!r} expands past {MOST_EXPANDED_ARCS:,} arcs. "
                 "Lower --beam, --history or --hypotheses"

@@ -16,7 +16,8 @@ def costs_to_end(
     """[nodes] twice: the least cost from each node to an end, and the arc that it starts with, or -1."""
     least, first_arc = np.where(is_end, 0.0, np.inf), np.full(len(is_end), -1)
     for arc in range(len(source) - 1, -1, -1):
-        if (cost := costs[arc] + least[target[arc]]) <= least[source[arc]] and cost < np.inf:
+        cost = costs[arc] + least[target[arc]]
+        if cost <= least[source[arc]] and cost < np.inf:
             least[source[arc]], first_arc[source[arc]] = cost, arc
     return least, first_arc
 

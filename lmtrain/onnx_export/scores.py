@@ -1,5 +1,6 @@
 """The graph from a state and candidates [batch, K] to their exact log-probabilities."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,8 @@ def scores_graph(model: LanguageModel, eos: int, parts: dict[str, Part], int8: b
         scores = _adaptive(head, hidden, ids)
     else:
         features = _Features(head, history.op("Equal", 0).op("Where", eos + 1, history))
-        scores = (_tree if isinstance(head, HierarchicalSoftmax) else _flat)(head, hidden, ids, features)
+        score: Callable[..., Value] = _tree if isinstance(head, HierarchicalSoftmax) else _flat
+        scores = score(head, hidden, ids, features)
     if model.pointer:
         attention = given["attention"]
         holds = history.cut(1, -model.pointer.size).unsqueeze(1).op("Equal", (ids + 1).unsqueeze(2))
@@ -45,15 +47,14 @@ class _Features:
         """For [batch, count] logits of the first units."""
         if self._weight is None:
             return logits
-        places = self._bases.unsqueeze(2) + logits.graph.range(0, logits.graph.constant([count]))
+        places = self._bases.unsqueeze(2) + logits.graph.range(0, logits.graph.constant([int(count)]))
         return logits + logits.graph.elements(self._weight, places).sum(1)
 
     def of_pairs(self, logits: Value, states: Value, units: Value) -> Value:
         if self._weight is None:
             return logits
-        return logits + logits.graph.elements(self._weight, self._bases.op("Gather", states) + units.unsqueeze(1)).sum(
-            1
-        )
+        places = self._bases.op("Gather", states) + units.unsqueeze(1)
+        return logits + logits.graph.elements(self._weight, places).sum(1)
 
 
 def _flat(head: Any, hidden: Value, ids: Value, features: _Features) -> Value:
@@ -76,20 +77,14 @@ def _adaptive(head: AdaptiveSoftmax, hidden: Value, ids: Value) -> Value:
         found = logits.op("LogSoftmax").op("GatherElements", (clipped - start).op("Gather", states), axis=1)
         spread = ids.op("Shape").op("ConstantOfShape").op("ScatterND", states.unsqueeze(1), found)
         top, total = is_inside.op("Where", bounds[0] + index, top), total + is_inside.op("Where", spread, 0.0)
-    return total + graph.linear(hidden, head.top.weight, head.top.bias).op("LogSoftmax").op(
-        "GatherElements", top, axis=1
-    )
+    at_top = graph.linear(hidden, head.top.weight, head.top.bias).op("LogSoftmax")
+    return total + at_top.op("GatherElements", top, axis=1)
 
 
 def _tree(head: HierarchicalSoftmax, hidden: Value, ids: Value, features: _Features) -> Value:
     """The root is scored once for each state. Below it, only the rows on the candidates' paths are read."""
-    graph, tree, words, weight, bias = (
-        hidden.graph,
-        head.tree.layout,
-        head.vocab_size,
-        head.nodes.weight,
-        head.nodes.bias,
-    )
+    graph, tree, words = hidden.graph, head.tree.layout, head.vocab_size
+    weight, bias = head.nodes.weight, head.nodes.bias
     if (depth := int(tree.depth.max())) > _DEEPEST_TREE:
         raise InputError(f"the tree is {depth:,} deep, and --format onnx takes at most {_DEEPEST_TREE}")
     rows, is_below = np.diff(tree.row_start), tree.parent > 0

@@ -35,8 +35,8 @@ def _require_form(checkpoint: Checkpoint) -> None:
         if keys[key] not in values:
             raise InputError(
                 f"{key}={keys[key]} has no form in transformers. Models that have one use encoder.name=hf, "
-                f"input.name=table and one of the heads {', '.join(NATIVE_HEADS)}, without copying or max-ent features. "
-                "--format lmtrain takes any model"
+                f"input.name=table and one of the heads {', '.join(NATIVE_HEADS)}, without copying or max-ent features."
+                " --format lmtrain takes any model"
             )
 
 

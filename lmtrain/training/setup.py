@@ -24,7 +24,8 @@ _WORD_ROWS = {"table": "embedding.weight", "features": "embedding.words.weight"}
 def new_model(architecture: Architecture, run: RunConfig, corpus: Corpus) -> LanguageModel:
     if run.init_from and architecture.encoder.name == "hf":
         raise InputError(
-            "run.init_from is not for encoder.name=hf: export that run with --format transformers, and give the folder as encoder.model"
+            "run.init_from is not for encoder.name=hf: export that run with --format transformers, "
+            "and give the folder as encoder.model"
         )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(run.seed)

@@ -82,7 +82,8 @@ def test_weights_past_protobufs_limit_go_beside_the_graph(monkeypatch):
 def test_the_export_runs_with_neither_torch_nor_lmtrain(fit, cli):
     fit("trainer.max_steps=20", "head.copy_window=4")
     cli("export", "run", "--format", "onnx", "--out", "out")
-    program = "import runpy, sys; sys.modules.update(torch=None, lmtrain=None); runpy.run_path('out/runner.py', None, '__main__')"
+    program = "import runpy, sys; sys.modules.update(torch=None, lmtrain=None); "
+    program += "runpy.run_path('out/runner.py', None, '__main__')"
     printed = subprocess.check_output([sys.executable, "-c", program, "a0 b1 unheard"], text=True)
     assert [float(printed)] == pytest.approx(lmtrain.load("run").score(["a0 b1 unheard"]), abs=1e-4)
     assert json.loads(Path("out/model.json").read_text())["version"] == 1

@@ -60,7 +60,7 @@ def test_ngrams_and_mixtures(fit, cli, monkeypatch):
         check(model, oov="skip", oov_penalty=2.0)
         best, state = model.predict("a0", k=4), model.advance(model.start(), ["a0"])[1]
         assert model.candidates(state, [word for word, _ in best])[0] == pytest.approx([p for _, p in best], abs=1e-5)
-        assert model.generate("a0", max_tokens=1, temperature=0) == f"a0 {best[0].word}"
+        assert model.generate("a0", max_tokens=1, temperature=0) == f"a0 {best[0].word}".removesuffix(" <eos>")
         assert model.generate(seed=1) == model.generate(seed=1)
     assert sum(math.exp(log_prob) for _, log_prob in mixture.predict("a0", k=99)) == pytest.approx(1)
     Path("lines.txt").write_text(SENTENCES[0])

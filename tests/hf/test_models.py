@@ -91,7 +91,8 @@ def test_the_export_loads_without_lmtrain(cli):
     cli("export", "run", "--format", "transformers", "--out", "served")
     program = """import sys; sys.modules["lmtrain"] = None
 from transformers import AutoModelForCausalLM, AutoTokenizer
-print(AutoTokenizer.from_pretrained("served").eos_token, type(AutoModelForCausalLM.from_pretrained("served")).__name__)"""
+model = AutoModelForCausalLM.from_pretrained("served")
+print(AutoTokenizer.from_pretrained("served").eos_token, type(model).__name__)"""
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "<end> LlamaForCausalLM\n"
 
 

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from lmtrain.model import LanguageModel
 from lmtrain.training import TextDataModule
 from lmtrain.training.setup import new_model
 
-_CPU = torch.device("cpu")
+_CPU, _SAMPLED = torch.device("cpu"), 64
 _ENTRIES = ("trainer", "lmtrain", "trainer+sampled")
 
 
@@ -61,9 +62,7 @@ def tune(args: argparse.Namespace) -> None:
 def step(args: argparse.Namespace) -> None:
     theirs, body, ours = (_alone(step_seconds, args.model, which) for which in ("transformers", "body", "lmtrain"))
     print(f"transformers {theirs:.2f} s, its body alone {body:.2f} s, lmtrain {ours:.2f} s")
-    print(
-        f"a speed-up of {theirs / ours:.2f}, which is {body / ours:.0%} of the {theirs / body:.2f} that a free head would give"
-    )
+    print(f"a speed-up of {theirs / ours:.2f}, or {body / ours:.0%} of the {theirs / body:.2f} that a free head gives")
 
 
 def tree(args: argparse.Namespace) -> None:
@@ -72,18 +71,15 @@ def tree(args: argparse.Namespace) -> None:
         model, perplexity = _untrained(args, f"head.name={head}", *args.keys * (head == "hsm"))
         built, valid = time.perf_counter(), perplexity("valid")
         scoring, test = time.perf_counter(), perplexity("test")
-        print(
-            f"{head}: built in {built - began:.0f} s, valid {valid:.2f}, test {test:.2f} scored in {time.perf_counter() - scoring:.1f} s"
-        )
-        print(
-            f"  sampling takes {1000 * median_seconds(lambda _, model=model: _sample(model), 5, _CPU) / 64:.1f} ms a token"
-        )  # type: ignore[misc]
+        scored, sampled = time.perf_counter() - scoring, median_seconds(partial(_sample, model), 5, _CPU) / _SAMPLED
+        print(f"{head}: built in {built - began:.0f} s, valid {valid:.2f}, test {test:.2f} scored in {scored:.1f} s")
+        print(f"  sampling takes {1000 * sampled:.1f} ms a token")
 
 
 @torch.inference_mode()
-def _sample(model: LanguageModel) -> None:
+def _sample(model: LanguageModel, turn: int) -> None:
     ids, state = torch.zeros(1, 1, dtype=torch.int64), tuple[torch.Tensor, ...]()
-    for _ in range(64):
+    for _ in range(_SAMPLED):
         hidden, state = model(ids, state)
         ids = model.head.sample(hidden)
 

@@ -56,7 +56,8 @@ def in_torch(network: Network, ids: np.ndarray) -> None:
     step, softmax = _milliseconds(ours, model.start(ids.shape[1])), _milliseconds(with_softmax, ())
     encoder = _milliseconds(lambda state, time: inner.encoder(embedded[time], state)[1], ())
     print(
-        f"{ids.shape[1]} hypotheses: advance and candidates {step:.3f} ms, full softmax {softmax:.3f} ms ({softmax / step:.1f} times), encoder alone {encoder:.3f} ms ({step / encoder:.2f} times)"
+        f"{ids.shape[1]} hypotheses: advance and candidates {step:.3f} ms, full softmax {softmax:.3f} ms "
+        f"({softmax / step:.1f} times), encoder alone {encoder:.3f} ms ({step / encoder:.2f} times)"
     )
 
 
@@ -77,7 +78,9 @@ def in_onnx(network: Network, sentences: list[list[int]], batches: list[np.ndarr
     text = Text(tokens, np.cumsum([*map(len, sentences)]), network.vocabulary.eos, np.zeros(0, np.int64))
     exact = network.log_probs(text, by_row=True)
     print(
-        f"ONNX in {'int8' if int8 else 'float32'}: {size / 1e6:.0f} MB, perplexity {math.exp(-np.mean(found)):.3f} for {math.exp(-exact.mean()):.3f} on {len(found):,} tokens, largest difference {np.abs(exact - found).max():.1e}"
+        f"ONNX in {'int8' if int8 else 'float32'}: {size / 1e6:.0f} MB, perplexity {math.exp(-np.mean(found)):.3f} "
+        f"for {math.exp(-exact.mean()):.3f} on {len(found):,} tokens, "
+        f"largest difference {np.abs(exact - found).max():.1e}"
     )
     for ids in batches:
 

@@ -100,15 +100,13 @@ def second_pass(args: argparse.Namespace, texts: Splits, speech: Splits) -> None
     for split in decoded:
         oracle = sum(map(references.oracle_errors, lattices[split])) / sum(len(text.split()) for text in texts[split])
         arcs = np.mean([len(each.source) for each in lattices[split]])
-        print(
-            f"{split}: {arcs:,.0f} arcs a lattice, oracle {oracle:.2%}, trigram {rate(split, [each.best().words for each in decoded[split]])}"
-        )
+        alone = rate(split, [each.best().words for each in decoded[split]])
+        print(f"{split}: {arcs:,.0f} arcs a lattice, oracle {oracle:.2%}, trigram {alone}")
         for size in (10, 100, 1000):
             lists, listing = _timed(partial(_lists, decoded[split], size))
             chosen, seconds = _timed(partial(from_lists, lists))
-            print(
-                f"| {size:,}-best ({np.mean([*map(len, lists)]):.0f} on average, listed in {listing:.1f} s) | {rate(split, chosen)} | {seconds:.2f} |"
-            )
+            name = f"{size:,}-best ({np.mean([*map(len, lists)]):.0f} on average, listed in {listing:.1f} s)"
+            print(f"| {name} | {rate(split, chosen)} | {seconds:.2f} |")
         for beam in (2, 4, 6, 8, 12):
             chosen, seconds = _timed(partial(from_lattices, split, Pruning(beam=beam)))
             print(f"| lattices, beam {beam} | {rate(split, chosen)} | {seconds:.2f} |", flush=True)

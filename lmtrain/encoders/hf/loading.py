@@ -158,7 +158,7 @@ def _cause(error: BaseException) -> str:
             return "it is gated. Accept its terms on its Hub page, then run `hf auth login` or set HF_TOKEN"
         status = getattr(getattr(inner, "response", None), "status_code", None)
         if isinstance(inner, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
-            return "there is no such folder, and the Hub offers no such model. Check the spelling, or log in if it is private"
+            return "no folder or Hub model has this name. Check the spelling, or log in if it is private"
         inner = inner.__cause__
     if isinstance(error, errors.LocalEntryNotFoundError):
         return "there is no such folder, and the Hub is out of reach"
