@@ -1,4 +1,4 @@
-# A low perplexity on the Penn Treebank in a quarter of an hour on 2 cores.
+# A low perplexity on the Penn Treebank in ten minutes on 2 cores.
 extends: ptb_hsm.yaml
 data:
   batch_size: 64
@@ -22,4 +22,4 @@ optim:
   weight_decay: 0.2
   hold: 0.3
 trainer:
-  max_epochs: 14
+  max_epochs: 10
