@@ -40,6 +40,9 @@ def test_installed_package_runs_the_quickstart_by_name_beside_transformers():
 def test_raw_text_works_with_tokenizers_1_too():
     install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", "site", "tokenizers==1.0.0"]
     subprocess.run(install, check=True)
+    # transformers refuses this version, and Lightning's torchmetrics imports any transformers that is recent.
+    (hidden := Path("site/transformers-0.dist-info")).mkdir()
+    (hidden / "METADATA").write_text("Name: transformers\nVersion: 0\n")
     chosen = [f"tests/data/{name}" for name in ("test_raw_text.py", "test_cache.py::test_tokenizer_file")]
     command = [sys.executable, "-m", "pytest", "-qrs", "-pno:cacheprovider", "-k", "not config and not win", *chosen]
     path = os.pathsep.join([str(Path("site").resolve()), str(ROOT)])
