@@ -16,3 +16,4 @@ optim:
   decay: linear
 trainer:
   precision: auto
+  log_every_steps: 10

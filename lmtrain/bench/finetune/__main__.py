@@ -50,7 +50,7 @@ def start(args: argparse.Namespace) -> None:
 def tune(args: argparse.Namespace) -> None:
     for entry in args.only:
         work, last = (by_lmtrain, args.keys) if entry == "lmtrain" else (by_trainer, entry != "trainer")
-        runs = [_alone(work, args.model, args.parts, seed, args.lr, last) for seed in range(args.seeds)]
+        runs = [_alone(work, args.model, args.parts, seed, args.lr, args.bf16, last) for seed in args.seeds]
         columns = {name: [run[name] for run in runs] for name in runs[0]}
         shown = (
             f"{name} {statistics.fmean(v):.7g} ± {statistics.stdev(v) if v[1:] else 0:.2g}"
@@ -60,7 +60,9 @@ def tune(args: argparse.Namespace) -> None:
 
 
 def step(args: argparse.Namespace) -> None:
-    theirs, body, ours = (_alone(step_seconds, args.model, which) for which in ("transformers", "body", "lmtrain"))
+    theirs, body, ours = (
+        _alone(step_seconds, args.model, which, args.bf16) for which in ("transformers", "body", "lmtrain")
+    )
     print(f"transformers {theirs:.2f} s, its body alone {body:.2f} s, lmtrain {ours:.2f} s")
     print(f"a speed-up of {theirs / ours:.2f}, or {body / ours:.0%} of the {theirs / body:.2f} that a free head gives")
 
@@ -91,7 +93,8 @@ def main() -> None:
     parser.add_argument("model", help="a Hub name or a folder; for step also 'gemma', the shape of Gemma 3 270M")
     parser.add_argument("keys", nargs="*", metavar="key=value", help="for lmtrain's run")
     parser.add_argument("--only", nargs="+", choices=_ENTRIES, default=_ENTRIES)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--bf16", action="store_true", help="tune and step: both sides train in mixed precision")
     parser.add_argument("--lr", type=float, default=2e-4)
     parser.add_argument("--out", type=Path, default=Path("runs/finetune-texts"))
     args = parser.parse_args()

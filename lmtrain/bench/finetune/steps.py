@@ -20,7 +20,7 @@ _GEMMA_270M = {"vocab_size": 262_144, "hidden_size": 640, "intermediate_size": 2
 _GEMMA_270M |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256, "sliding_window": 512}
 
 
-def step_seconds(name: str, which: str) -> float:
+def step_seconds(name: str, which: str, bf16: bool) -> float:
     """`which` is "transformers", "body" for its step without embeddings or head, or "lmtrain"."""
     config = (
         transformers.Gemma3TextConfig(**_GEMMA_270M)
@@ -29,21 +29,24 @@ def step_seconds(name: str, which: str) -> float:
     )
     counts = 1e6 / np.arange(1, config.vocab_size + 1)
     ids = torch.from_numpy(np.random.default_rng(0).choice(len(counts), (16, *_BATCH), p=counts / counts.sum()))
-    step = _ours(config, counts) if which == "lmtrain" else _theirs(config, which == "body")
+    mixed = torch.autocast("cpu", enabled=bf16)
+    step = _ours(config, counts, mixed) if which == "lmtrain" else _theirs(config, which == "body", mixed)
     return median_seconds(lambda index: step(ids[index % len(ids)]), _SECONDS, torch.device("cpu"))
 
 
-def _theirs(config: Any, body_alone: bool) -> Callable[[Tensor], None]:
+def _theirs(config: Any, body_alone: bool, mixed: torch.autocast) -> Callable[[Tensor], None]:
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).train()
     model.get_input_embeddings().requires_grad_(not body_alone)
     trained: Iterable[Tensor] = [param for param in model.parameters() if param.requires_grad]
     optimizer = torch.optim.AdamW(trained, 2e-4, fused=True)
 
     def step(ids: Tensor) -> None:
-        if body_alone:
-            model.base_model(ids[:, :-1], use_cache=False)[0].sin().mean().backward()
-        else:
-            model(ids[:, :-1], labels=ids[:, :-1], use_cache=False).loss.backward()
+        with mixed:
+            if body_alone:
+                loss = model.base_model(ids[:, :-1], use_cache=False)[0].sin().mean()
+            else:
+                loss = model(ids[:, :-1], labels=ids[:, :-1], use_cache=False).loss
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -51,7 +54,7 @@ def _theirs(config: Any, body_alone: bool) -> Callable[[Tensor], None]:
     return step
 
 
-def _ours(config: Any, counts: np.ndarray) -> Callable[[Tensor], None]:
+def _ours(config: Any, counts: np.ndarray, mixed: torch.autocast) -> Callable[[Tensor], None]:
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         run = lmtrain.load_config("finetune", [f"encoder.model={folder}", "encoder.pretrained=false"])
@@ -59,7 +62,9 @@ def _ours(config: Any, counts: np.ndarray) -> Callable[[Tensor], None]:
     optimizer = RunOptimizer(model, run.optim, _BATCH[0] * _BATCH[1])
 
     def step(ids: Tensor) -> None:
-        model.head(model(ids[:, :-1])[0], ids[:, 1:]).backward()
+        with mixed:
+            loss = model.head(model(ids[:, :-1])[0], ids[:, 1:])
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 

@@ -21,7 +21,7 @@ def _peak_gigabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def by_trainer(name: str, parts: dict[str, Path], seed: int, lr: float, sampled: bool) -> Figures:
+def by_trainer(name: str, parts: dict[str, Path], seed: int, lr: float, bf16: bool, sampled: bool) -> Figures:
     """It gets the fused GELU that lmtrain uses, and lmtrain's schedule and clipping."""
     tokenizer, config = transformers.AutoTokenizer.from_pretrained(name), transformers.AutoConfig.from_pretrained(name)
     if getattr(config, "activation_function", None) == "gelu_new":
@@ -37,7 +37,13 @@ def by_trainer(name: str, parts: dict[str, Path], seed: int, lr: float, sampled:
         lmtrain.use_sampled_loss(model, ids.bincount())
     with tempfile.TemporaryDirectory() as folder:
         settings = transformers.TrainingArguments(
-            folder, learning_rate=lr, num_train_epochs=1, per_device_train_batch_size=4, optim="adamw_torch_fused"
+            folder,
+            learning_rate=lr,
+            num_train_epochs=1,
+            per_device_train_batch_size=4,
+            optim="adamw_torch_fused",
+            use_cpu=True,
+            bf16=bf16,
         )
         settings.warmup_steps, settings.seed, settings.save_strategy, settings.disable_tqdm = 5, seed, "no", True
         trainer = transformers.Trainer(
@@ -45,11 +51,12 @@ def by_trainer(name: str, parts: dict[str, Path], seed: int, lr: float, sampled:
         )
         trainer.remove_callback(transformers.PrinterCallback)
         seconds = trainer.train().metrics["train_runtime"]
+        model = trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # so that it is scored in float32
     figures = {"steps": trainer.state.global_step, "seconds": seconds, "GB": _peak_gigabytes()}
     return figures | {part: their_perplexity(model, token_ids(tokenizer, parts[part])) for part in _SCORED}
 
 
-def by_lmtrain(name: str, parts: dict[str, Path], seed: int, lr: float, keys: list[str]) -> Figures:
+def by_lmtrain(name: str, parts: dict[str, Path], seed: int, lr: float, bf16: bool, keys: list[str]) -> Figures:
     from lightning.pytorch import Callback
 
     from lmtrain.training.fit import fit
@@ -70,7 +77,8 @@ def by_lmtrain(name: str, parts: dict[str, Path], seed: int, lr: float, keys: li
             f"data.valid={parts['valid']}",
             f"optim.lr={lr}",
         ]
-        given += [f"run.dir={folder}/run", f"run.seed={seed}", f"encoder.context={WINDOW}", "trainer.precision=32"]
+        given += [f"run.dir={folder}/run", f"run.seed={seed}", f"encoder.context={WINDOW}"]
+        given += [f"trainer.precision={'bf16' if bf16 else 32}"]
         fit(lmtrain.load_config("finetune", [*given, "wandb.mode=disabled", *keys]), [Clock()])
         figures["GB"], run = _peak_gigabytes(), open_model(f"{folder}/run")
         model = run.model()

@@ -1,5 +1,6 @@
 """The encoder `hf`. The model's embeddings and output matrix belong to lmtrain's input and head."""
 
+import inspect
 import json
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -65,6 +66,10 @@ class HfEncoder(Windowed):
             model.disable_input_require_grads()
         model.set_input_embeddings(nn.Identity())
         self.body = model.base_model.train()
+        # transformers is renaming it, one model at a time.
+        self._cache_argument = (
+            "cache" if "cache" in inspect.signature(self.body.forward).parameters else "past_key_values"
+        )
         _speed_up(self.body)
         self._freeze(options.freeze)
         self.register_buffer("shift", torch.zeros(self.dim))
@@ -119,7 +124,7 @@ class HfEncoder(Windowed):
             return self._encode(x), ()
         layers = list(zip(cache[::2], cache[1::2], strict=True))
         past = loading.library().DynamicCache(layers or None)
-        hidden = self._run(x, use_cache=True, past_key_values=past)
+        hidden = self._run(x, use_cache=True, **{self._cache_argument: past})
         return hidden, tuple(part for layer in past.layers for part in (layer.keys, layer.values))
 
     def _run(self, x: Tensor, **arguments: Any) -> Tensor:
