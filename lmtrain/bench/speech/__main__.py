@@ -5,6 +5,7 @@ import json
 import re
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -110,6 +111,25 @@ def second_pass(args: argparse.Namespace, texts: Splits, speech: Splits) -> None
         for beam in (2, 4, 6, 8, 12):
             chosen, seconds = _timed(partial(from_lattices, split, Pruning(beam=beam)))
             print(f"| lattices, beam {beam} | {rate(split, chosen)} | {seconds:.2f} |", flush=True)
+    for copies in (1, 4, 16):
+        long = _end_to_end(lattices["test"][:10] * copies)
+        seconds = _timed(partial(list, rescore(network, [long], given)))[1]
+        print(f"one lattice of {len(long.source):,} arcs: {seconds:.2f} s")
+
+
+def _end_to_end(lattices: list[Lattice]) -> Lattice:
+    """Each one's last node is the next one's first."""
+    nodes = np.cumsum([0, *(len(each.levels) - 1 for each in lattices)])
+    levels = np.cumsum([0, *(each.levels[-1] for each in lattices)])
+    return replace(
+        lattices[0],
+        source=np.concatenate([each.source + nodes[i] for i, each in enumerate(lattices)]),
+        target=np.concatenate([each.target + nodes[i] for i, each in enumerate(lattices)]),
+        levels=np.concatenate([[0], *(each.levels[1:] + levels[i] for i, each in enumerate(lattices))]),
+        acoustic=np.concatenate([each.acoustic for each in lattices]),
+        language=np.concatenate([each.language for each in lattices]),
+        labels=[label for each in lattices for label in each.labels],
+    )
 
 
 def _lists(decoded: list[Rescored], size: int) -> list[list[Any]]:
