@@ -15,13 +15,13 @@ from lmtrain.building import build_model
 from lmtrain.corpus import Corpus
 from lmtrain.training.optimizer import RunOptimizer
 
-_SECONDS, _BATCH = 25.0, (4, 257)
+_SECONDS, _BATCH = 15.0, (4, 257)
 _GEMMA_270M = {"vocab_size": 262_144, "hidden_size": 640, "intermediate_size": 2048, "num_hidden_layers": 18}
 _GEMMA_270M |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256, "sliding_window": 512}
 
 
-def step_seconds(name: str, which: str, bf16: bool) -> float:
-    """`which` is "transformers", "body" for its step without embeddings or head, or "lmtrain"."""
+def step_seconds(name: str, ours: bool, body_alone: bool, bf16: bool) -> float:
+    """`body_alone` leaves out the head, and the embeddings' gradient."""
     config = (
         transformers.Gemma3TextConfig(**_GEMMA_270M)
         if name == "gemma"
@@ -30,7 +30,7 @@ def step_seconds(name: str, which: str, bf16: bool) -> float:
     counts = 1e6 / np.arange(1, config.vocab_size + 1)
     ids = torch.from_numpy(np.random.default_rng(0).choice(len(counts), (16, *_BATCH), p=counts / counts.sum()))
     mixed = torch.autocast("cpu", enabled=bf16)
-    step = _ours(config, counts, mixed) if which == "lmtrain" else _theirs(config, which == "body", mixed)
+    step = _ours(config, counts, body_alone, mixed) if ours else _theirs(config, body_alone, mixed)
     return median_seconds(lambda index: step(ids[index % len(ids)]), _SECONDS, torch.device("cpu"))
 
 
@@ -54,16 +54,18 @@ def _theirs(config: Any, body_alone: bool, mixed: torch.autocast) -> Callable[[T
     return step
 
 
-def _ours(config: Any, counts: np.ndarray, mixed: torch.autocast) -> Callable[[Tensor], None]:
+def _ours(config: Any, counts: np.ndarray, body_alone: bool, mixed: torch.autocast) -> Callable[[Tensor], None]:
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         run = lmtrain.load_config("finetune", [f"encoder.model={folder}", "encoder.pretrained=false"])
         model = build_model(run.architecture, Corpus(counts, eos=0))
     optimizer = RunOptimizer(model, run.optim, _BATCH[0] * _BATCH[1])
+    model.embedding.requires_grad_(not body_alone)
 
     def step(ids: Tensor) -> None:
         with mixed:
-            loss = model.head(model(ids[:, :-1])[0], ids[:, 1:])
+            hidden = model(ids[:, :-1])[0]
+            loss = hidden.sin().mean() if body_alone else model.head(hidden, ids[:, 1:])
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
