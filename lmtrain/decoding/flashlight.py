@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lmtrain.decoding.histories import History, Spelling, WordScorer
+from lmtrain.decoding.histories import History, WordScorer
 from lmtrain.errors import require_extra
 from lmtrain.scoring.lines import UnknownPolicy
 
@@ -15,7 +15,6 @@ require_extra("flashlight.lib.text.decoder", "flashlight", "the CTC decoder's ad
 from flashlight.lib.text.decoder import LM, LMState  # noqa: E402
 
 _END = -1
-_ONE = np.zeros(1, np.int64)
 
 
 @dataclass(slots=True)
@@ -43,14 +42,16 @@ class FlashlightLM(LM):
     def score(self, state: LMState, word: int) -> tuple[LMState, float]:
         prefix = self._prefixes[state]
         if word not in prefix.following:
-            spelling = self._scorer.end if word == _END else self._scorer.spell(self._words[word], prefix.is_empty)
-            prefix.following[word] = self._extend(prefix, spelling, state.child(word))
+            log_prob, history = self._after(prefix, word)
+            self._prefixes[child := state.child(word)] = _Prefix(history, False)
+            prefix.following[word] = child, log_prob / math.log(10)
         return prefix.following[word]
 
     def finish(self, state: LMState) -> tuple[LMState, float]:
         return self.score(state, _END)
 
-    def _extend(self, prefix: _Prefix, spelling: Spelling, state: LMState) -> tuple[LMState, float]:
-        [log_prob], [before], [last] = self._scorer.score([prefix.history], _ONE, [spelling], self._policy)
-        self._prefixes[state] = _Prefix(before.after(int(last)), False)
-        return state, float(log_prob) / math.log(10)
+    def _after(self, prefix: _Prefix, word: int) -> tuple[float, History]:
+        if word != _END:
+            return self._scorer.score_word(prefix.history, prefix.is_empty, self._words[word], self._policy)
+        end = self._scorer.score([prefix.history], np.zeros(1, np.int64), [self._scorer.end], self._policy)
+        return float(end.log_probs[0]), prefix.history.after(int(end.last[0]))

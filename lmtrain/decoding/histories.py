@@ -4,8 +4,8 @@ A history's last token enters the encoder only once something is scored after it
 costs its word's path, and no step of the encoder.
 """
 
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache, partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -44,11 +44,26 @@ class Scored(NamedTuple):
     last: np.ndarray  # that token, or -1 for a word without any
 
 
+class _SoleTokens(dict[str, int]):
+    """Each word's id where it is one known token, and otherwise a negative number."""
+
+    def __init__(self, spell: Callable[[str], Spelling]) -> None:
+        self._spell = spell
+
+    def __missing__(self, word: str) -> int:
+        if len(self) >= _KEPT_SPELLINGS:
+            self.clear()
+        spelling = self._spell(word)
+        self[word] = token = spelling[0] if len(spelling) == 1 and spelling[0] != OUTSIDE else -1
+        return token
+
+
 class WordScorer:
     def __init__(self, scorer: Scorer) -> None:
         self.stepper, self._vocabulary = stepper_for(scorer), scorer.vocabulary
         self.end: Spelling = (scorer.vocabulary.eos,)
         self.spell = lru_cache(_KEPT_SPELLINGS)(self._spell)
+        self._sole_tokens = [_SoleTokens(partial(self._spell, is_first=is_first)) for is_first in (False, True)]
 
     @cached_property
     def start(self) -> History:
@@ -61,6 +76,30 @@ class WordScorer:
             for history, memory in zip(waiting, self.stepper.advance(memories, np.array(tokens)), strict=True):
                 history.held = memory, -1
         return [history.held[0] for history in histories]
+
+    def score_word(self, history: History, is_first: bool, word: str, policy: UnknownPolicy) -> tuple[float, History]:
+        """`score_words` for a search that asks for one word at a time."""
+        if (token := self._sole_tokens[is_first][word]) >= 0:
+            [log_prob] = self.stepper.log_probs(self.memories([history]), np.zeros(1, np.int64), np.array([token]))
+            return float(log_prob), history.after(token)
+        [log_prob], [before], [last] = self.score_words([history], [is_first], [[word]], policy)
+        return float(log_prob), before.after(int(last))
+
+    def score_words(
+        self,
+        histories: Sequence[History],
+        are_first: Sequence[bool],
+        lists: Sequence[Sequence[str]],
+        policy: UnknownPolicy,
+    ) -> Scored:
+        """Each history has its own list of words."""
+        owner, pairs = np.arange(len(lists)).repeat([*map(len, lists)]), [*zip(are_first, lists, strict=True)]
+        tokens = (map(self._sole_tokens[is_first].__getitem__, words) for is_first, words in pairs)
+        ids = np.fromiter(chain.from_iterable(tokens), np.int64, len(owner))
+        if len(ids) and ids.min() >= 0:
+            return Scored(self._log_probs(histories, owner, ids), np.fromiter(histories, object)[owner], ids)
+        spellings = [self.spell(word, is_first) for is_first, words in pairs for word in words]
+        return self.score(histories, owner, spellings, policy)
 
     def score(
         self, histories: Sequence[History], owner: np.ndarray, spellings: Sequence[Spelling], policy: UnknownPolicy

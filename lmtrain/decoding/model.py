@@ -4,7 +4,7 @@ import bisect
 import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lmtrain.data.rows import encodable
 from lmtrain.data.vocabulary import OUTSIDE
-from lmtrain.decoding.histories import Scored, Spelling, WordScorer
+from lmtrain.decoding.histories import Scored, WordScorer
 from lmtrain.decoding.state import Hypothesis, State, hypotheses_of
 from lmtrain.decoding.steppers import Memory
 from lmtrain.errors import InputError
@@ -61,8 +61,7 @@ class Model:
         hypotheses, words = hypotheses_of(state, self), _listed(words, "words")
         if len(words) != len(hypotheses):
             raise InputError(f"there are {len(words)} words for {len(hypotheses)} hypotheses")
-        spellings = [self._words.spell(word, not each.words) for each, word in zip(hypotheses, words, strict=True)]
-        log_probs, before, last = self._scored(hypotheses, 1, spellings, UnknownPolicy(oov, oov_penalty))
+        log_probs, before, last = self._scored(hypotheses, [[word] for word in words], UnknownPolicy(oov, oov_penalty))
         after = (
             Hypothesis((*each.words, word) if word else each.words, history.after(token))
             for each, word, history, token in zip(hypotheses, words, before, last.tolist(), strict=True)
@@ -74,20 +73,15 @@ class Model:
     ) -> list[list[float]]:
         """For each hypothesis, the log-probability of each word. `words` is one list for all, or a list for each."""
         hypotheses = hypotheses_of(state, self)
-        spelled: dict[tuple[int, bool], list[Spelling]] = {}  # so that a shared list is spelled once
-        lists, spellings = _for_each(words, len(hypotheses), "words"), list[Spelling]()
-        for each, own in zip(hypotheses, lists, strict=True):
-            if (key := (id(own), not each.words)) not in spelled:
-                spelled[key] = [self._words.spell(word, not each.words) for word in own]
-            spellings += spelled[key]
-        counts = [len(own) for own in lists]
-        flat = self._scored(hypotheses, counts, spellings, UnknownPolicy(oov, oov_penalty)).log_probs.tolist()
-        return [flat[first:stop] for first, stop in pairwise(np.cumsum([0, *counts]).tolist())]
+        lists = _for_each(words, len(hypotheses), "words")
+        flat = self._scored(hypotheses, lists, UnknownPolicy(oov, oov_penalty)).log_probs.tolist()
+        return [flat[first:stop] for first, stop in pairwise(accumulate(map(len, lists), initial=0))]
 
     def finish(self, state: State) -> list[float]:
         """For each hypothesis, the log-probability that its sentence ends here."""
         hypotheses = hypotheses_of(state, self)
-        return self._scored(hypotheses, 1, [self._words.end] * len(hypotheses), UnknownPolicy()).log_probs.tolist()
+        histories, ends = [each.history for each in hypotheses], [self._words.end] * len(hypotheses)
+        return self._words.score(histories, np.arange(len(ends)), ends, UnknownPolicy()).log_probs.tolist()
 
     def flashlight(self, words: Any, *, oov: str = "unk", oov_penalty: float = 0.0) -> "FlashlightLM":
         """This model as a flashlight-text `LM`. `words` is the decoder's word `Dictionary`, or a list in its order."""
@@ -162,15 +156,9 @@ class Model:
             [memory] = self._stepper.advance([memory], np.array([word]))
         return self._vocabulary.continued(prompt, ids)
 
-    def _scored(
-        self,
-        hypotheses: Sequence[Hypothesis],
-        counts: int | list[int],
-        spellings: list[Spelling],
-        policy: UnknownPolicy,
-    ) -> Scored:
-        owner = np.arange(len(hypotheses)).repeat(counts)
-        return self._words.score([each.history for each in hypotheses], owner, spellings, policy)
+    def _scored(self, hypotheses: Sequence[Hypothesis], lists: list[list[str]], policy: UnknownPolicy) -> Scored:
+        histories, are_first = [each.history for each in hypotheses], [not each.words for each in hypotheses]
+        return self._words.score_words(histories, are_first, lists, policy)
 
     def _choose(
         self, memory: Memory, temperature: float, top_k: int | None, top_p: float, generator: torch.Generator

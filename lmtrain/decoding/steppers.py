@@ -114,6 +114,9 @@ class _NetworkStepper(Stepper):
         return _Block(hidden[:, -1].contiguous(), context, state, tuple(part.shape[1:] for part in state))
 
     def _gather(self, memories: Sequence[Memory], parts: Callable[[_Block], Sequence[Tensor]]) -> Sequence[Tensor]:
+        if len(memories) == 1:
+            [(block, row)] = memories
+            return parts(block) if len(block.hidden) == 1 else [part[row : row + 1] for part in parts(block)]
         groups, taken = list(_grouped(id(block) for block, _ in memories).values()), []
         for places in groups:
             block, rows = memories[places[0]][0], [memories[place][1] for place in places]

@@ -1,7 +1,7 @@
 """LSTM and GRU, with the weight drop, locked dropout and word dropout of Merity, Keskar and Socher (2018)."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -71,6 +71,10 @@ class Lstm(_Recurrent):
     cell = nn.LSTM
 
     def _run(self, layer: Callable[..., Any], x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        if x.shape[1] == 1 and x.is_cpu and state is not None and not self.training and isinstance(layer, nn.LSTM):
+            # A decoder's step. oneDNN would pack the weights anew for it, which takes longer than the step.
+            h, c = torch.lstm_cell(x[:, 0], state.to(x.dtype).unbind(1), *cast(list[Tensor], layer.all_weights[0]))
+            return h[:, None], torch.stack([h, c], 1)
         start = None if state is None else state.to(x.dtype).transpose(0, 1).contiguous().split(1)
         x, last = layer(x, start)
         return x, torch.cat(last).transpose(0, 1)

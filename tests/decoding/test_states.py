@@ -6,10 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from toy import OWN_ENCODERS, toy_text
 
 import lmtrain
+from lmtrain.config.encoders import RecurrentOptions
 from lmtrain.decoding import histories
+from lmtrain.encoders.recurrent import Lstm
 from lmtrain.errors import InputError
 from lmtrain.heads import head_names
 
@@ -41,6 +44,9 @@ def check(model, **policy):
     assert totals + model.finish(state) == pytest.approx(model.score(SENTENCES, **policy), abs=1e-4)
     one_by_one = [model.advance(state, [word] * len(rows), **policy)[0] for word in WORDS]
     np.testing.assert_allclose(model.candidates(state, WORDS, **policy), np.transpose(one_by_one), atol=1e-4)
+    # Words that are all single tokens take a shorter way, and many of them take threads.
+    known = np.tile(np.transpose(one_by_one[:2]), 20)
+    np.testing.assert_allclose(model.candidates(state, WORDS[:2] * 20, **policy), known, atol=1e-4)
 
 
 @pytest.mark.parametrize("keys", CASES, ids=" ".join)
@@ -143,3 +149,18 @@ def test_item_metrics_leave_out_the_end_of_a_row(fit, cli, last):
     assert scores["recall_at_5"] == pytest.approx((ranks <= 5).mean())
     assert scores["ndcg_at_10"] == pytest.approx(((ranks <= 10) / np.log2(1 + ranks)).mean())
     assert scores["mrr_without_eos"] == pytest.approx((1 / ranks).mean())
+
+
+@pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-5), (True, 5e-2)])
+def test_an_lstm_gives_the_same_values_and_gradients_one_step_at_a_time(bf16, tolerance):
+    encoder, x = Lstm(RecurrentOptions(dim=8, layers=2), 4).eval(), torch.randn(3, 4, 8)
+    with torch.autocast("cpu", enabled=bf16):
+        whole, state, steps = encoder(x, ())[0], (), []
+        for each in x.split(1, 1):
+            hidden, state = encoder(each, state)
+            steps.append(hidden.float())
+    found, wanted = (
+        (out, *torch.autograd.grad(out.sin().sum(), encoder.parameters(), retain_graph=True))
+        for out in (torch.cat(steps, 1), whole.float())
+    )
+    torch.testing.assert_close(found, wanted, atol=tolerance, rtol=tolerance)

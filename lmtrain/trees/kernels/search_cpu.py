@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from lmtrain.sparse.maxent import Features
 from lmtrain.trees.layout import Layout
 
 _KEPT_NODES = 256  # normalisers that a thread remembers
+_LEAST_THREADED_PAIRS = 32
 
 
 class _Scorer(NamedTuple):
@@ -26,9 +28,10 @@ class _Scorer(NamedTuple):
 
 
 def _scorer(hidden: Tensor, weight: Tensor, bias: Tensor, features: Features | None) -> _Scorer:
-    none = hidden.new_empty(0), torch.empty(len(hidden), 0, dtype=torch.int64)
-    extra = none if features is None else (features.weight.view(-1), features.bases)
-    return _Scorer(*map(jit.array, (hidden, weight, bias, *extra)))
+    states, rows, biases = map(jit.array, (hidden, weight, bias))
+    if features is None:
+        return _Scorer(states, rows, biases, np.empty(0, np.float32), np.empty((len(states), 0), np.int64))
+    return _Scorer(states, rows, biases, jit.array(features.weight.view(-1)), jit.array(features.bases))
 
 
 @jit.compiled
@@ -122,20 +125,27 @@ def _path_log_prob(
     return total
 
 
+@jit.compiled
+def _pairs(tree: Layout, scorer: _Scorer, owner: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
+    logits = np.empty(len(tree.leaf_rank), np.float32)  # room for any node. What isn't used is never touched
+    tags, log_totals = np.full(_KEPT_NODES, -1), np.empty(_KEPT_NODES)
+    for m in range(len(ids)):
+        out[m] = _path_log_prob(tree, scorer, owner[m], ids[m], logits, tags, log_totals)
+
+
 @jit.parallel
-def _pairs(tree: Layout, scorer: _Scorer, owner: np.ndarray, ids: np.ndarray, out: np.ndarray, threads: int) -> None:
+def _pairs_on(threads: int, tree: Layout, scorer: _Scorer, owner: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
     for thread in prange(threads):
-        logits = np.empty(len(tree.leaf_rank), np.float32)  # room for any node. What isn't used is never touched
-        tags, log_totals = np.full(_KEPT_NODES, -1), np.empty(_KEPT_NODES)
-        for m in range(len(ids) * thread // threads, len(ids) * (thread + 1) // threads):
-            out[m] = _path_log_prob(tree, scorer, owner[m], ids[m], logits, tags, log_totals)
+        first, stop = len(ids) * thread // threads, len(ids) * (thread + 1) // threads
+        _pairs(tree, scorer, owner[first:stop], ids[first:stop], out[first:stop])
 
 
 def tree_pair_log_probs(
     hidden: Tensor, owner: Tensor, ids: Tensor, weight: Tensor, bias: Tensor, tree: Layout, features: Features | None
 ) -> Tensor:
     out, scorer = hidden.new_empty(len(ids)), _scorer(hidden, weight, bias, features)
-    _pairs(tree, scorer, owner.numpy(), ids.numpy(), out.numpy(), jit.threads())
+    kernel = _pairs if len(ids) < _LEAST_THREADED_PAIRS else partial(_pairs_on, jit.threads())
+    kernel(tree, scorer, owner.numpy(), ids.numpy(), out.numpy())
     return out
 
 
