@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import jiwer
 import numpy as np
+import torch
 from huggingface_hub import hf_hub_download
 
 import lmtrain
@@ -43,6 +44,7 @@ def first_pass(args: argparse.Namespace, words: list[str], texts: Splits, speech
         if not (path := args.out / f"{split}-{args.snr:g}dB.npz").exists():
             np.savez(path, *audio.emissions(audio.with_noise(clean, args.snr)))
         emitted[split] = list(np.load(path).values())
+    torch.set_num_threads(1)  # as the search itself has
     models = {
         "no language model": None,
         "KenLM": ctc.kenlm(args.arpa, words),
@@ -55,7 +57,7 @@ def first_pass(args: argparse.Namespace, words: list[str], texts: Splits, speech
     for name, language in models.items():
         search = ctc.Search(letters, words, language)
         if "adapter" not in name:  # it takes KenLM's weights
-            grid = product((1.5, 2.25, 3, 4) if language else (0,), (-2, 0, 2) if language else (-6, -4, -2, 0))
+            grid = product((1, 1.5, 2, 2.75) if language else (0,), (-1.5, 0, 1.5, 3) if language else (-6, -4, -2, 0))
             best = min(grid, key=lambda pair: jiwer.wer(texts["valid"], search.transcribe(emitted["valid"], *pair)))
         found, taken = _timed(partial(search.transcribe, emitted["test"], *best))
         transcripts.append(found)
