@@ -8,18 +8,18 @@ input:
   character_order: 4
   classes: 100
 encoder:
-  dim: 192
+  dim: 224
   dropout: 0.35
   word_dropout: 0.05
   weight_drop: 0.1
   skip: true
 head:
-  copy_window: 512
+  copy_window: 1024
 optim:
   lr: 8e-3
-  ngram_lr: 1e-3
+  ngram_lr: 5e-4
   beta2: 0.99
-  weight_decay: 0.2
-  hold: 0.3
+  weight_decay: 0.25
+  hold: 0.1
 trainer:
-  max_epochs: 10
+  max_epochs: 9
