@@ -60,9 +60,9 @@ def tune(args: argparse.Namespace) -> None:
 
 
 def step(args: argparse.Namespace) -> None:
-    for name in ("transformers", "lmtrain"):
-        whole, body = (_alone(step_seconds, args.model, name == "lmtrain", alone, args.bf16) for alone in (False, True))
-        print(f"{name}: a step takes {whole:.2f} s, and {body:.2f} s for the body alone", flush=True)
+    theirs, body, ours = step_seconds(args.model, args.bf16)
+    print(f"transformers {theirs:.2f} s, its body alone {body:.2f} s, lmtrain {ours:.2f} s")
+    print(f"a speed-up of {theirs / ours:.2f}, or {body / ours:.0%} of the {theirs / body:.2f} that a free head gives")
 
 
 def tree(args: argparse.Namespace) -> None:
