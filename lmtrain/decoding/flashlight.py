@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from lmtrain.decoding.histories import History, WordScorer
 from lmtrain.errors import require_extra
 from lmtrain.scoring.lines import UnknownPolicy
@@ -53,5 +51,5 @@ class FlashlightLM(LM):
     def _after(self, prefix: _Prefix, word: int) -> tuple[float, History]:
         if word != _END:
             return self._scorer.score_word(prefix.history, prefix.is_empty, self._words[word], self._policy)
-        end = self._scorer.score([prefix.history], np.zeros(1, np.int64), [self._scorer.end], self._policy)
-        return float(end.log_probs[0]), prefix.history.after(int(end.last[0]))
+        [log_prob] = self._scorer.score_ends([prefix.history])
+        return float(log_prob), prefix.history.after(*self._scorer.end)

@@ -101,6 +101,10 @@ class WordScorer:
         spellings = [self.spell(word, is_first) for is_first, words in pairs for word in words]
         return self.score(histories, owner, spellings, policy)
 
+    def score_ends(self, histories: Sequence[History]) -> np.ndarray:
+        """The log-probability that the sentence ends after each history."""
+        return self.score(histories, np.arange(len(histories)), [self.end] * len(histories), UnknownPolicy()).log_probs
+
     def score(
         self, histories: Sequence[History], owner: np.ndarray, spellings: Sequence[Spelling], policy: UnknownPolicy
     ) -> Scored:

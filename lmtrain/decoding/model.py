@@ -79,9 +79,7 @@ class Model:
 
     def finish(self, state: State) -> list[float]:
         """For each hypothesis, the log-probability that its sentence ends here."""
-        hypotheses = hypotheses_of(state, self)
-        histories, ends = [each.history for each in hypotheses], [self._words.end] * len(hypotheses)
-        return self._words.score(histories, np.arange(len(ends)), ends, UnknownPolicy()).log_probs.tolist()
+        return self._words.score_ends([each.history for each in hypotheses_of(state, self)]).tolist()
 
     def flashlight(self, words: Any, *, oov: str = "unk", oov_penalty: float = 0.0) -> "FlashlightLM":
         """This model as a flashlight-text `LM`. `words` is the decoder's word `Dictionary`, or a list in its order."""
