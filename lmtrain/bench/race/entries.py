@@ -34,7 +34,7 @@ RACES = {
         {
             "faster-rnnlm, sigmoid": Entry(f"{_RNNLM} -hidden-type sigmoid -alpha 0.1", True, "faster_rnnlm"),
             "faster-rnnlm, GRU": Entry(f"{_RNNLM} -hidden-type gru -alpha 0.05", True, "faster_rnnlm"),
-            "gcide_fast": Entry("gcide_fast"),
+            "gcide_sprint": Entry("gcide_sprint"),
         },
     ),
     "head": Race(
