@@ -7,6 +7,7 @@ from toy import TINY
 from lmtrain import load_config
 from lmtrain.bench.race.__main__ import main as race
 from lmtrain.bench.race.entries import RACES, Entry, Race
+from lmtrain.bench.race.runners import Result
 from lmtrain.heads import head_names
 
 SMALL = ["--dim", 16, "--tokens", 32, "--seconds", 0, "--json"]
@@ -59,6 +60,21 @@ def test_a_race_runs_its_entries_once_and_writes_their_table_and_plot(texts, mon
     assert len(ours["curve"]) == 2 and ours["test_ppl"] == pytest.approx(ours["curve"][1][1], abs=0.005)
     assert "| tiny | rnnlm | 1 | 32.00 | 16.00 |" in Path("out/table.md").read_text()
     assert "A title" in Path("out/time.svg").read_text()
+
+
+def test_entries_take_turns_and_more_seeds_add_to_the_stored_ones(monkeypatch):
+    order = []
+
+    def run(entry, seed, args):
+        order.append((entry.keys, seed))
+        return Result([(1.0, 30.0 + seed)], 10.0 * (seed + 1), None)
+
+    monkeypatch.setattr("lmtrain.bench.race.__main__._run", run)
+    monkeypatch.setitem(RACES, "pair", Race("A title", {"ours": Entry("a"), "peer": Entry("b", True)}))
+    race(["pair", "--seeds", "1", "--only", "peer", "--out", "out"])
+    race(["pair", "--out", "out"])
+    assert order == [("b", 0), ("a", 0), ("a", 1), ("b", 1), ("a", 2), ("b", 2)]
+    assert "| pair | ours | 3 | 31.00 ± 1.00 |  | 20 ± 10 |" in Path("out/table.md").read_text()
 
 
 def test_the_races_configs_load():

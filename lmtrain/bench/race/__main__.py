@@ -4,6 +4,7 @@ import argparse
 import json
 import tempfile
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 
 from lmtrain.bench.race import report
@@ -34,20 +35,28 @@ def _run(entry: Entry, seed: int, args: argparse.Namespace) -> Result:
         return run_lmtrain(*given, test=test, checkout=args.release if entry.needs else None)
 
 
-def _results(race: str, name: str, args: argparse.Namespace) -> list[Result]:
-    entry, path = RACES[race].entries[name], args.out / "results.json"
-    stored = json.loads(path.read_text()) if path.exists() else {}
-    seeds = stored.setdefault(f"{entry.needs or 'lmtrain'} {entry.keys}", [])
-    is_wanted = args.only is None or any(text in name for text in args.only)
-    is_missing = entry.needs is not None and not getattr(args, entry.needs)
-    if entry.needs and is_missing and not seeds:
+def _can_run(name: str, entry: Entry, args: argparse.Namespace) -> bool:
+    if args.only is not None and not any(text in name for text in args.only):
+        return False
+    if entry.needs and not getattr(args, entry.needs):
         say(f"{name} is left out, since --{entry.needs.replace('_', '-')} is not given")
-    while is_wanted and not is_missing and len(seeds) < args.seeds:
-        result = _run(entry, len(seeds), args)
-        say(f"{race}, {name}, seed {len(seeds)}: {result.ppl:.2f} in {result.seconds:.0f} s")
-        seeds.append(asdict(result))
-        write_text(path, json.dumps(stored))
-    return [Result(**each) for each in seeds]
+        return False
+    return True
+
+
+def _results(race: str, args: argparse.Namespace) -> dict[str, list[Result]]:
+    """Entries take turns, a seed at a time, so that a machine whose speed drifts treats them alike."""
+    entries, path = RACES[race].entries, args.out / "results.json"
+    stored = json.loads(path.read_text()) if path.exists() else {}
+    done = {name: stored.setdefault(f"{each.needs or 'lmtrain'} {each.keys}", []) for name, each in entries.items()}
+    waiting = [name for name, each in entries.items() if len(done[name]) < args.seeds and _can_run(name, each, args)]
+    for seed, name in product(range(args.seeds), waiting):
+        if len(done[name]) == seed:
+            result = _run(entries[name], seed, args)
+            say(f"{race}, {name}, seed {seed}: {result.ppl:.2f} in {result.seconds:.0f} s")
+            done[name].append(asdict(result))
+            write_text(path, json.dumps({keys: seeds for keys, seeds in stored.items() if seeds}))
+    return {name: [Result(**each) for each in seeds] for name, seeds in done.items() if seeds}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -55,12 +64,8 @@ def main(argv: list[str] | None = None) -> None:
     for race in set(args.races) - RACES.keys():
         parser.error(f"there is no race '{race}': choose from {', '.join(RACES)}")
     args.out.mkdir(parents=True, exist_ok=True)
-    results: report.Results = {}
     try:
-        for race in args.races or RACES:
-            for name in RACES[race].entries:
-                if seeds := _results(race, name, args):
-                    results.setdefault(race, {})[name] = seeds
+        results = {race: entries for race in args.races or RACES if (entries := _results(race, args))}
     except (InputError, TrainingError, OSError) as error:
         parser.error(str(error))
     write_text(args.out / "table.md", report.table(results) + "\n")
