@@ -1,4 +1,4 @@
-# gcide_fast's perplexity sooner: a wider tree, 4-gram features and a rate that stays high, for a third of one pass.
+# A perplexity of about 40 in fewer steps than gcide_fast: a wider tree, 4-gram features and a rate that stays high.
 extends: gcide_fast.yaml
 head:
   tree_width: 0.5
