@@ -39,7 +39,11 @@ class Text:
         return len(self.unknown)
 
     def is_unknown(self, positions: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.unknown, positions) < np.searchsorted(self.unknown, positions, side="right")
+        return is_among(positions, self.unknown)
+
+
+def is_among(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
+    return np.searchsorted(ascending, values) < np.searchsorted(ascending, values, side="right")
 
 
 def open_text(stem: Path, eos: int, facts: dict[str, Any]) -> Text:

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from lmtrain.encoders.base import State
+from lmtrain.model import Positions
 from lmtrain.ngram.trie import pair_log_probs
 from lmtrain.scoring.scorers import Matched, Mixture, Network, Ngram, Renumbered, Scorer
 
 Memory = Any
-_READ_TOKENS = 8192  # in one batch of prefixes
+_READ_TOKENS = 8192  # that the model reads at once, however many and long the prefixes are
+_TOPK_ROWS = 256
 
 
 class Stepper:
@@ -50,8 +52,7 @@ class Stepper:
 class _Block(NamedTuple):
     """Histories that took their last step together. A network's memory is a block and a row of it."""
 
-    hidden: Tensor
-    context: Tensor
+    positions: Positions
     state: State
     shape: Hashable  # blocks of one shape can be joined. It differs while a cache or a window fills
 
@@ -59,9 +60,8 @@ class _Block(NamedTuple):
 class _NetworkStepper(Stepper):
     def __init__(self, network: Network) -> None:
         network.require_causal()
-        self._model, self._output, self._eos = network.model, network.model.output, network.vocabulary.eos
+        self._model, self._eos = network.model, network.vocabulary.eos
         self.words, self.device = len(network.vocabulary), network.model.device
-        self._history = max(1, self._output.context_size)
 
     @torch.inference_mode()
     def read(self, rows: Sequence[Sequence[int]]) -> list[Memory]:
@@ -70,7 +70,10 @@ class _NetworkStepper(Stepper):
             for first in range(0, len(places), size := max(1, _READ_TOKENS // length)):
                 batch = places[first : first + size]
                 ids = torch.tensor([rows[place] for place in batch], device=self.device)
-                block = self._step(ids, ids.new_full((len(ids), self._history), self._eos), ())
+                context, state = ids.new_full((len(ids), self._model.context_size), self._eos), State()
+                for piece in ids.split(_READ_TOKENS, 1):
+                    block = self._step(piece, context, state)
+                    context, state = block.positions.context, block.state
                 for row, place in enumerate(batch):
                     found[place] = block, row
         return found
@@ -79,7 +82,8 @@ class _NetworkStepper(Stepper):
     def advance(self, memories: Sequence[Memory], ids: np.ndarray) -> list[Memory]:
         found: list[Memory] = [None] * len(memories)
         for places in _grouped(block.shape for block, _ in memories).values():
-            context, *state = self._gather([memories[place] for place in places], lambda b: (b.context, *b.state))
+            group = [memories[place] for place in places]
+            context, *state = self._gather(group, lambda block: (block.positions.context, *block.state))
             block = self._step(self._tensor(ids[places])[:, None], context, tuple(state))
             for row, place in enumerate(places):
                 found[place] = block, row
@@ -87,36 +91,33 @@ class _NetworkStepper(Stepper):
 
     @torch.inference_mode()
     def log_probs(self, memories: Sequence[Memory], owner: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        hidden, context = self._gather(memories, lambda block: block[:2])
-        return self._output._pair_log_probs(hidden, self._tensor(owner), self._tensor(ids), context).cpu().numpy()
+        return self._positions(memories).pair_log_probs(self._tensor(owner), self._tensor(ids)).cpu().numpy()
 
     def distribution(self, memory: Memory) -> Tensor:
-        block, row = memory
-        return self._output.log_probs(block.hidden[row], context=block.context[row])
+        return self._positions([memory]).log_probs()[0]
 
     def log_probs_of(self, memory: Memory, ids: Tensor) -> Tensor:
-        block, row = memory
-        return self._output.compute_log_probs_of(block.hidden[row], ids, block.context[row])
+        return self._positions([memory]).log_probs_of(ids)
 
     def topk(self, memories: Sequence[Memory], k: int) -> Iterable[tuple[Tensor, Tensor]]:
-        if self._model.pointer:
-            return (self._output.topk(block.hidden[row], k, context=block.context[row]) for block, row in memories)
-        hidden, context = self._gather(memories, lambda block: block[:2])
-        return zip(*self._output.topk(hidden, k, context=context), strict=True)
+        for first in range(0, len(memories), _TOPK_ROWS):
+            yield from zip(*self._positions(memories[first : first + _TOPK_ROWS]).topk(k), strict=True)
 
     def sample(self, memory: Memory, generator: torch.Generator) -> int:
-        block, row = memory
-        return int(self._output.sample(block.hidden[row], context=block.context[row], generator=generator))
+        return int(self._positions([memory]).sample(generator))
 
-    def _step(self, ids: Tensor, context: Tensor, state: State) -> _Block:
-        hidden, state = self._model.for_output(ids, state)
-        context = torch.cat([context, ids], 1)[:, -self._history :]
-        return _Block(hidden[:, -1].contiguous(), context, state, tuple(part.shape[1:] for part in state))
+    def _step(self, ids: Tensor, before: Tensor, state: State) -> _Block:
+        context = torch.cat([before[:, 1:], ids], 1).unfold(1, self._model.context_size, 1)
+        positions, state = self._model.read(ids, context, state)
+        return _Block(positions.last(), state, tuple(part.shape[1:] for part in state))
+
+    def _positions(self, memories: Sequence[Memory]) -> Positions:
+        return memories[0][0].positions.from_parts(self._gather(memories, lambda block: block.positions.parts()))
 
     def _gather(self, memories: Sequence[Memory], parts: Callable[[_Block], Sequence[Tensor]]) -> Sequence[Tensor]:
         if len(memories) == 1:
             [(block, row)] = memories
-            return parts(block) if len(block.hidden) == 1 else [part[row : row + 1] for part in parts(block)]
+            return parts(block) if len(block.positions) == 1 else [part[row : row + 1] for part in parts(block)]
         groups, taken = list(_grouped(id(block) for block, _ in memories).values()), []
         for places in groups:
             block, rows = memories[places[0]][0], [memories[place][1] for place in places]

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from lmtrain.copying.pointer import SENTINEL, Pointer
 from lmtrain.corpus.hashing import multipliers
 from lmtrain.inputs.adaptive import AdaptiveInput
 from lmtrain.inputs.features import FeaturesInput
 from lmtrain.model import LanguageModel
+from lmtrain.model.copying.pointer import SENTINEL, Pointer
 from lmtrain.onnx_export.graph import FLOAT, INT, Graph, Shape, Value
 
 OUTSIDE = -1e30

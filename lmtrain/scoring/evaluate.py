@@ -15,11 +15,11 @@ from torch import Tensor
 from lmtrain.console import progress
 from lmtrain.corpus.counts import as_array
 from lmtrain.data.batches import IGNORE, Spans, cut_by_budget, gather, row_bounds
-from lmtrain.data.token_files import Text
+from lmtrain.data.token_files import Text, is_among
 from lmtrain.distributed import ranks
 from lmtrain.encoders.base import State
 from lmtrain.encoders.windowed import Windowed
-from lmtrain.model import LanguageModel
+from lmtrain.model import LanguageModel, Positions
 from lmtrain.scoring.evaluation import Evaluation, Tally, perplexity
 from lmtrain.scoring.ranking import last_items, ranking_metrics
 
@@ -41,10 +41,13 @@ DEFAULT_SEGMENTS = Segments()
 
 
 class Scored(NamedTuple):
-    hidden: Tensor  # [N, dim], and more where the model copies
+    positions: Positions  # [N]
     target: Tensor  # [N]
-    context: Tensor  # [N, n]
-    positions: np.ndarray  # [N] in the text
+    places: np.ndarray  # [N] in the text
+
+    def only(self, kept: np.ndarray) -> "Scored":
+        index = torch.from_numpy(np.flatnonzero(kept)).to(self.target.device)
+        return Scored(self.positions.take(index), self.target[index], self.places[kept])
 
 
 def span_batches(text: Text, mode: str, batch_size: int, segments: Segments = DEFAULT_SEGMENTS) -> Iterator[Spans]:
@@ -85,16 +88,16 @@ def _chunks_of_rows(model: LanguageModel, text: Text, all_spans: Spans) -> Itera
     for offset in range(0, longest, _CHUNK):
         length = min(_CHUNK, longest - offset)
         chunk = spans._replace(feed=spans.feed + offset)
-        batch = gather(text, chunk, length, model.output.context_size, model.encoder.lookahead_tokens)
+        batch = gather(text, chunk, length, model.context_size, model.encoder.lookahead_tokens)
         row, column = np.nonzero(batch.targets.numpy() != IGNORE)
         batch, scored = batch.to(device), torch.from_numpy(row * length + column).to(device)
         with _exactly(device):
-            hidden, state = model.for_output(batch.inputs, state)
-        hidden, target, context = (part.flatten(0, 1).index_select(0, scored) for part in (hidden, *batch[1:]))
-        yield Scored(hidden.float(), target, context, chunk.feed[row] + column)
+            positions, state = model.read(batch.inputs, batch.context, state)
+            positions = positions.flat().take(scored)
+        yield Scored(positions, batch.targets.flatten().index_select(0, scored), chunk.feed[row] + column)
 
 
-def hidden_states(
+def read_positions(
     model: LanguageModel, text: Text, mode: str, batch_size: int = BATCH_SIZE, segments: Segments = DEFAULT_SEGMENTS
 ) -> Iterator[Scored]:
     """Yields every token of the text once, on one of the ranks."""
@@ -105,13 +108,10 @@ def hidden_states(
 def score_spans(model: LanguageModel, text: Text, spans: Spans) -> tuple[np.ndarray, Tensor]:
     """The positions that this rank scores in one batch, in order, and their log-probabilities on the CPU."""
     with _exactly(model.device):
-        chunks = [
-            (positions, model.output.log_prob(hidden, target, context=context).cpu())
-            for hidden, target, context, positions in _chunks(model, text, spans)
-        ]
-    positions = np.concatenate([positions for positions, _ in chunks])
-    order = positions.argsort()
-    return positions[order], torch.cat([log_probs for _, log_probs in chunks])[order]
+        chunks = [(each.places, each.positions.log_prob(each.target).cpu()) for each in _chunks(model, text, spans)]
+    places = np.concatenate([places for places, _ in chunks])
+    order = places.argsort()
+    return places[order], torch.cat([log_probs for _, log_probs in chunks])[order]
 
 
 class Evaluator:
@@ -121,30 +121,30 @@ class Evaluator:
     """
 
     def __init__(self, model: LanguageModel, text: Text, ranked: bool = False, last: bool = False) -> None:
-        can_rank = not (model.pointer and model.head._is_collective)  # a mixture's ranks need the whole table
-        self._model, self._text, self._ranked = model, text, ranked or (can_rank and not model.head.calibrated)
+        self._model, self._text, self._ranked = model, text, ranked
         self._tally, self._only = Tally(text, as_array(model.head.counts)), last_items(text) if last else None
 
     def add(self, spans: Spans, on_chunk: Callable[[int], None] = lambda tokens: None) -> None:
-        head = self._model.output
         with _exactly(self._model.device):
-            for hidden, target, context, positions in _chunks(self._model, self._text, spans):
-                on_chunk(len(target))
-                if self._only is not None:
-                    kept = self._only[self._only.searchsorted(positions).clip(max=len(self._only) - 1)] == positions
-                    if not kept.any():
-                        continue
-                    hidden, target, context, positions = hidden[kept], target[kept], context[kept], positions[kept]
-                log_prob, extras = head.log_prob(hidden, target, context=context), dict[str, np.ndarray]()
-                if (raw := head.compute_raw_scores(hidden, target, context)) is not None:
-                    log_z = as_array(raw - log_prob)
-                    extras |= {"log_z_mean": log_z, "log_z_std": np.square(log_z, dtype=np.float64)}
-                if self._ranked:
-                    rank, eos = head.compute_ranks(hidden, target, context), self._text.eos
-                    of_end = head.log_prob(hidden, torch.full_like(target, eos), context=context)
-                    is_behind_end = (of_end > log_prob) | ((of_end == log_prob) & (target > eos))
-                    extras |= ranking_metrics(self._text, positions, as_array(rank), as_array(is_behind_end))
-                self._tally.add(positions, as_array(log_prob), extras)
+            for scored in _chunks(self._model, self._text, spans):
+                on_chunk(len(scored.target))
+                if self._only is None:
+                    self._add_chunk(scored)
+                elif (kept := is_among(scored.places, self._only)).any():
+                    self._add_chunk(scored.only(kept))
+
+    def _add_chunk(self, scored: Scored) -> None:
+        positions, target, places = scored
+        log_prob, extras = positions.log_prob(target), dict[str, np.ndarray]()
+        if (raw := positions.raw_scores(target)) is not None:
+            log_z = as_array(raw - log_prob)
+            extras |= {"log_z_mean": log_z, "log_z_std": np.square(log_z, dtype=np.float64)}
+        if self._ranked or (positions.can_rank and not self._model.head.calibrated):
+            eos = self._text.eos
+            of_end = positions.log_prob(torch.full_like(target, eos))
+            is_behind_end = (of_end > log_prob) | ((of_end == log_prob) & (target > eos))
+            extras |= ranking_metrics(self._text, places, as_array(positions.ranks(target)), as_array(is_behind_end))
+        self._tally.add(places, as_array(log_prob), extras)
 
     def result(self) -> Evaluation:
         """All ranks must call this."""

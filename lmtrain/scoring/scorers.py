@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from lmtrain.console import say
+from lmtrain.corpus.counts import as_array
 from lmtrain.data.token_files import Text
 from lmtrain.data.vocabulary import Vocabulary, stored_splitting
 from lmtrain.errors import InputError
@@ -16,7 +17,7 @@ from lmtrain.ngram.files import is_ngram_file, read_ngram
 from lmtrain.ngram.matched import MatchedNgram, match_words
 from lmtrain.ngram.model import NgramModel
 from lmtrain.ngram.text_scores import text_log_probs
-from lmtrain.scoring.evaluate import Segments, hidden_states
+from lmtrain.scoring.evaluate import Segments, read_positions
 from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.storage.locate import open_model
 
@@ -37,7 +38,7 @@ class Network:
         self.checkpoint, self.vocabulary, self.batch_size = checkpoint, checkpoint.vocabulary, 32
         self.model = checkpoint.model().to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
         self.segments, self.spans_lines = Segments(), checkpoint.config.data.mode != "sentences"
-        self._score = self.model.output.log_prob
+        self._is_raw = False
 
     def require_causal(self) -> None:
         if not self.model.is_causal:
@@ -46,14 +47,14 @@ class Network:
     def use_raw_scores(self) -> None:
         if (name := self.checkpoint.config.head.name) != "nce":
             raise InputError(f"only an nce head is trained to normalise itself, and this head is {name}")
-        self._score = self.model.output.compute_raw_scores  # type: ignore[assignment]
+        self._is_raw = True
 
     @torch.no_grad()
     def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:
         self.require_causal()
         out, mode = np.empty(len(text)), "sentences" if by_row else self.checkpoint.config.data.mode
-        for hidden, target, context, positions in hidden_states(self.model, text, mode, self.batch_size, self.segments):
-            out[positions] = self._score(hidden, target, context=context).cpu().numpy()
+        for positions, target, places in read_positions(self.model, text, mode, self.batch_size, self.segments):
+            out[places] = as_array(positions.raw_scores(target) if self._is_raw else positions.log_prob(target))
         return out
 
 

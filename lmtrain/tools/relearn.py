@@ -8,7 +8,7 @@ from lmtrain.corpus.counts import WordCounts
 from lmtrain.data.token_files import Text
 from lmtrain.model import LanguageModel
 from lmtrain.scoring.ensemble import split_text
-from lmtrain.scoring.evaluate import hidden_states
+from lmtrain.scoring.evaluate import read_positions
 from lmtrain.scoring.scorers import Network
 from lmtrain.storage.locate import open_model
 from lmtrain.trees.bisection import bisect
@@ -23,8 +23,8 @@ def mean_hidden_states(model: LanguageModel, text: Text, mode: str, most_tokens:
     sums, done = torch.zeros(model.head.vocab_size, model.head.dim, device=model.device), 0
     counts = sums.new_zeros(len(sums), dtype=torch.int64)
     with progress("reading hidden states", min(len(text), most_tokens)) as update:
-        for hidden, target, *_ in hidden_states(model, text, mode):
-            sums.index_add_(0, target, hidden[:, : model.head.dim])
+        for positions, target, _ in read_positions(model, text, mode):
+            sums.index_add_(0, target, positions.hidden)
             counts += torch.bincount(target, minlength=len(counts))
             done += len(target)
             update(done, f"{done:,} tokens")

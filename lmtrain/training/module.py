@@ -117,9 +117,9 @@ class LanguageModelModule(LightningModule):
         number = self.progress.batches + len(self._batches)
         carried = self._batches[-1][2] if self._batches else self.carried
         self._seed(number, _ENCODER_DRAWS, place.rank)
-        hidden, window, carried = self.model.read(inputs, carried if item.continues else ())
+        positions, carried = self.model.read(inputs, context, carried if item.continues else ())
         self._seed(number, _HEAD_DRAWS)  # the same on all ranks, so that negatives don't depend on their number
-        loss = self.model.summed_loss(hidden, window, targets, context)
+        loss = positions.loss(targets)
         self._batches.append((item, loss.detach(), carried))
         # Lightning divides by the batches in a step and DDP by the ranks. `_finish_gradients` corrects the
         # assumption that every batch of the step has as many tokens as its first.

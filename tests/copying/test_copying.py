@@ -3,12 +3,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from toy import OWN_ENCODERS, metrics, random_model
 
 import lmtrain
-from lmtrain.copying.loss_cpu import fused_loss
-from lmtrain.copying.window import Window, reference_loss
 from lmtrain.heads import head_names
+from lmtrain.model.copying.loss_cpu import fused_loss
+from lmtrain.model.copying.window import Window, log_attention, reference_loss
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4, "check_dtype": False}
 
@@ -20,8 +21,9 @@ def random_window(steps, past, size, scale=1.0):
     return window, [part.requires_grad_() for part in (queries, window.sentinel, keys, window.by_distance)]
 
 
-def contexts(ids, size):
-    return torch.nn.functional.pad(ids, (size - 1, 0)).unfold(1, size, 1)
+def read(model, ids, state=()):
+    size = model.context_size
+    return model.read(ids, torch.nn.functional.pad(ids, (size - 1, 0)).unfold(1, size, 1), state)
 
 
 def test_worked_value():
@@ -55,22 +57,24 @@ def test_kernel_is_finite_at_extremes_and_shows_a_nan():
 
 
 @pytest.mark.parametrize("name", head_names())
+@torch.no_grad()
 def test_mixture_is_normalised_and_all_views_of_it_agree(name):
     model, ids = random_model(f"head.name={name}", "head.copy_window=6").eval(), torch.randint(12, (2, 9))
-    output, hidden, target = model.output, model.for_output(ids)[0].detach(), torch.randint(12, (2, 9))
-    context = contexts(ids, output.context_size)
-    log_probs = output.log_probs(hidden, context=context).detach()
-    torch.testing.assert_close(log_probs.exp().sum(2), torch.ones(2, 9))
-    own = log_probs.gather(2, target[..., None])
-    torch.testing.assert_close(output.log_prob(hidden, target, context=context), own[..., 0], **CLOSE)
-    assert torch.equal(output.compute_ranks(hidden[0], target[0], context[0]), 1 + (log_probs > own).sum(2)[0])
+    positions, target = read(model, ids)[0].flat(), torch.randint(12, (18,))
+    log_probs = positions.log_probs()
+    torch.testing.assert_close(log_probs.exp().sum(1), torch.ones(18))
+    own = log_probs.gather(1, target[:, None])
+    torch.testing.assert_close(positions.log_prob(target), own[:, 0], **CLOSE)
+    assert torch.equal(positions.ranks(target), 1 + (log_probs > own).sum(1))
+    owner, words = torch.arange(18).repeat_interleave(30), torch.randint(15, (18 * 30,))
+    torch.testing.assert_close(positions.pair_log_probs(owner, words), log_probs[owner, words], **CLOSE)
+    torch.testing.assert_close(read(model, ids)[0].last().log_probs_of(words), log_probs[8, words], **CLOSE)
+    for k in (1, 4, 50):
+        values, best = positions.topk(k)
+        torch.testing.assert_close(values, log_probs.topk(k).values, **CLOSE)
+        torch.testing.assert_close(values, log_probs.gather(1, best), **CLOSE)
     for t in (0, 8):  # a window that reaches before the text, and a full one
-        for k in (1, 4, 50):
-            torch.testing.assert_close(
-                output.topk(hidden[0, t], k, context=context[0, t]), tuple(log_probs[0, t].topk(k)), **CLOSE
-            )
-        drawn = output.sample(hidden[0, t].expand(10_000, -1), context=context[0, t].expand(10_000, -1))
-        expected = 10_000 * log_probs[0, t].exp()
+        drawn, expected = positions.take(torch.full((10_000,), t)).sample(), 10_000 * log_probs[t].exp()
         assert ((torch.bincount(drawn, minlength=50) - expected).abs() <= 4.5 * expected.sqrt() + 2).all()
 
 
@@ -78,9 +82,7 @@ def test_mixture_is_normalised_and_all_views_of_it_agree(name):
 def test_training_an_exact_head_follows_the_gradient_of_the_mixture(name):
     model, ids, found = random_model(f"head.name={name}", "head.copy_window=6"), torch.randint(12, (2, 10)), []
     inputs, target = ids[:, :-1], ids[:, 1:]
-    context = contexts(inputs, model.output.context_size)
-    trained = model.summed_loss(*model.read(inputs, ())[:2], target, context)
-    exact = -model.output.log_prob(model.for_output(inputs)[0], target, context=context).sum()
+    trained, exact = read(model, inputs)[0].loss(target), -read(model, inputs)[0].log_prob(target).sum()
     for loss in (trained, exact):
         gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
         found.append([loss, *(gradient.to_dense() for gradient in gradients)])
@@ -102,9 +104,42 @@ def test_state_makes_pieces_equal_the_whole(encoder):
     keys = f"encoder.name={encoder}", "head.copy_window=9", "input.name=features", "input.word_order=4"
     model, ids, state, pieces = random_model(*keys).eval(), torch.randint(50, (3, 30)), (), []
     for piece in ids.split([1, 1, 7, 2, 14, 5], 1):
-        hidden, state = model.for_output(piece, state)
-        pieces.append(hidden)
-    torch.testing.assert_close(torch.cat(pieces, 1), model.for_output(ids)[0], **CLOSE)
+        positions, state = read(model, piece, state)
+        pieces.append(positions.log_probs())
+    torch.testing.assert_close(torch.cat(pieces, 1), read(model, ids)[0].log_probs(), **CLOSE)
+
+
+def test_blocks_of_positions_give_the_attention_of_the_whole(monkeypatch):
+    window, _ = random_window(40, 6, 9)
+    whole = log_attention(window)
+    monkeypatch.setattr("lmtrain.model.copying.window._BLOCK", 7)
+    torch.testing.assert_close(log_attention(window), whole)
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.untyped_storage().nbytes() // result.element_size())
+        return result
+
+
+def test_a_long_prompt_and_many_candidates_take_linear_memory(fit):
+    fit("head.copy_window=256", "trainer.max_steps=1")
+    model, words = lmtrain.load("run"), [f"{group}{index}" for group in "abcdef" for index in range(5)]
+    prompt = " ".join(words * 700)
+    with LargestTensor() as largest:
+        found = dict(model.predict(prompt, k=62))
+    assert largest.elements <= 8192 * 128
+    [with_end] = model.score([prompt])
+    assert found["a0"] + model.predict(f"{prompt} a0", 1, starts_with="<e")[0][1] - found["<eos>"] == pytest.approx(
+        model.score([f"{prompt} a0"])[0] - with_end, abs=1e-3
+    )
+    with LargestTensor() as largest:
+        model.candidates(model.start(50), words * 10)
+    assert largest.elements <= 4 * (50 * 300 + 50 * 256)
 
 
 @pytest.mark.parametrize("head", ["hsm", "nce"])

@@ -13,7 +13,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from lmtrain.copying.window import Window
+from lmtrain.model.copying.window import Window
 from lmtrain.numerics import jit
 from lmtrain.numerics.limits import first_order
 from lmtrain.sparse import buffers

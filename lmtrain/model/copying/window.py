@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from lmtrain.heads.arguments import IGNORE_INDEX
 
 _OUTSIDE = -1e30  # finite, so that a window without the target still has finite gradients
+_BLOCK = 512  # positions that are scored at once, so that memory is linear in the length
 
 
 class Window(NamedTuple):
@@ -21,14 +22,31 @@ class Window(NamedTuple):
     ids: Tensor  # [B, P + T] the word that each position holds
     by_distance: Tensor  # [W] biases, the farthest first
 
+    def last(self) -> "Window":
+        """The window of the last position alone."""
+        size = len(self.by_distance)
+        own = (part[:, -1:] for part in (self.queries, self.sentinel, self.keys))
+        return Window(*own, self.all_keys[:, -size:], self.ids[:, -size:], self.by_distance)  # type: ignore[call-arg]
+
 
 def log_attention(window: Window) -> Tensor:
     """[B, T, W + 1] over each position's window, the farthest first, and then its sentinel."""
-    places = _places(window)
-    past_keys = window.all_keys[:, : -window.keys.shape[1]]
-    scores = window.queries @ torch.cat([past_keys, window.keys], 1).mT  # [B, T, P + T]
-    band = scores.gather(2, places.clamp(min=0).expand(len(scores), -1, -1)) + window.by_distance
-    return torch.cat([band.masked_fill(places < 0, _OUTSIDE), window.sentinel[..., None]], 2).log_softmax(2)
+    places, steps = _places(window), window.keys.shape[1]
+    keys = torch.cat([window.all_keys[:, :-steps], window.keys], 1)
+    past, bands = keys.shape[1] - steps, []
+    for start in range(0, steps, _BLOCK):
+        block = slice(start, start + _BLOCK)
+        first = max(0, past + start + 1 - len(window.by_distance))
+        scores = window.queries[:, block] @ keys[:, first : past + block.stop].mT
+        bands.append(scores.gather(2, (places[block] - first).clamp(min=0).expand(len(scores), -1, -1)))
+    band = (torch.cat(bands, 1) + window.by_distance).masked_fill(places < 0, _OUTSIDE)
+    return torch.cat([band, window.sentinel[..., None]], 2).log_softmax(2)
+
+
+def held_ids(window: Window) -> Tensor:
+    """[B, T, W] the words in each position's window. Places before the text hold 0, and get no attention."""
+    size = len(window.by_distance)
+    return F.pad(window.ids, (size - 1, 0)).unfold(1, size, 1)[:, -window.keys.shape[1] :]
 
 
 def mixed(attention: Tensor, holds_word: Tensor, from_head: Tensor) -> Tensor:
@@ -40,8 +58,7 @@ def mixed(attention: Tensor, holds_word: Tensor, from_head: Tensor) -> Tensor:
 def reference_loss(window: Window, target: Tensor, from_head: Tensor) -> tuple[Tensor, Tensor]:
     """(the summed loss, [B, T] the head's share of each target's probability), given the head's log-probabilities."""
     attention, counted = log_attention(window), target != IGNORE_INDEX
-    held = F.pad(window.ids, (len(window.by_distance), 0))[:, _places(window) + len(window.by_distance)]
-    log_prob = mixed(attention, held == target[..., None], from_head)
+    log_prob = mixed(attention, held_ids(window) == target[..., None], from_head)
     return -(log_prob * counted).sum(), (attention[..., -1] + from_head - log_prob).detach().exp() * counted
 
 

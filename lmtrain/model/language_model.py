@@ -9,14 +9,15 @@ from lmtrain.config.encoders import ENCODERS
 from lmtrain.config.heads import HEADS
 from lmtrain.config.inputs import INPUTS, FeaturesOptions
 from lmtrain.config.schema import Architecture
-from lmtrain.copying import pointer
-from lmtrain.copying.mixture import CopyMixture
-from lmtrain.copying.window import Window, log_attention
 from lmtrain.corpus import Corpus
 from lmtrain.encoders.base import Encoder, State
 from lmtrain.errors import InputError
 from lmtrain.heads.base import Head
 from lmtrain.inputs.base import Input
+from lmtrain.model.copying.pointer import Pointer
+from lmtrain.model.copying.positions import WindowPositions
+from lmtrain.model.copying.window import Window
+from lmtrain.model.positions import Positions
 from lmtrain.numerics.transfer import on_host, upload
 from lmtrain.sparse.table import Table, sharding
 
@@ -58,12 +59,12 @@ class LanguageModel(nn.Module):
         if architecture.tie:
             self.head.tie_weights(self.embedding.tied_weights())
         size = architecture.copy_window
-        self.pointer = pointer.Pointer(self.encoder.dim, size) if size else None
+        self.pointer = Pointer(self.encoder.dim, size) if size else None
 
     @property
-    def output(self) -> Head | CopyMixture:
-        """The model's distribution, which takes the hidden states of `for_output`."""
-        return CopyMixture(self.head, self.pointer.size) if self.pointer else self.head
+    def context_size(self) -> int:
+        """How many ids up to each position `read` needs as its `context`."""
+        return max(1, self.head.context_size)
 
     @property
     def device(self) -> torch.device:
@@ -95,15 +96,21 @@ class LanguageModel(nn.Module):
 
     def forward(self, inputs: Tensor, state: State = ()) -> tuple[Tensor, State]:
         """Hidden states [B, T, dim] for ids [B, T], and the detached state that continues the text."""
-        hidden, _, state = self.read(inputs, state)
+        hidden, _, state = self._encode(inputs, state)
         return hidden, state
 
-    def for_output(self, inputs: Tensor, state: State = ()) -> tuple[Tensor, State]:
-        hidden, window, state = self.read(inputs, state)
-        return hidden if window is None else torch.cat([hidden, log_attention(window)], 2), state
+    def read(self, inputs: Tensor, context: Tensor, state: State = ()) -> tuple[Positions, State]:
+        """The distribution after each of the ids [B, T], and the detached state that continues the text.
 
-    def read(self, inputs: Tensor, state: State) -> tuple[Tensor, Window | None, State]:
-        """`forward`, with what can be copied. The state is the input's, then the pointer's, then the encoder's."""
+        `context` [B, T, context_size] holds the ids up to each position, with `<eos>` before the text.
+        """
+        hidden, window, state = self._encode(inputs, state)
+        if window is None:
+            return Positions(self.head, hidden, context), state
+        return WindowPositions(self.head, hidden, context, window), state
+
+    def _encode(self, inputs: Tensor, state: State) -> tuple[Tensor, Window | None, State]:
+        """The state is the input's, then the pointer's, then the encoder's."""
         history, encoder, window = self.embedding._history, self.encoder, None
         first, second = bool(history), bool(history) + (self.pointer.state_size if self.pointer else 0)
         before, copied, state = state[:first], state[first:second], state[second:]
@@ -115,8 +122,3 @@ class LanguageModel(nn.Module):
         if history:  # uploaded anew, so that the host keeps a copy to hash
             before = (upload(torch.cat([*map(on_host, before), on_host(inputs)], 1)[:, -history:], inputs.device),)
         return hidden, window, (*before, *(part.detach() for part in (*copied, *state)))
-
-    def summed_loss(self, hidden: Tensor, window: Window | None, targets: Tensor, context: Tensor) -> Tensor:
-        if window is None:
-            return self.head(hidden, targets, context=context, reduction="sum")
-        return pointer.summed_loss(self.head, hidden, window, targets, context)

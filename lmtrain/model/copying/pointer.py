@@ -10,11 +10,7 @@ and Usunier, 2017).
 import torch
 from torch import Tensor, nn
 
-from lmtrain.copying.loss_cpu import fused_loss
-from lmtrain.copying.window import Window, reference_loss
-from lmtrain.heads.base import Head
-from lmtrain.numerics import jit
-from lmtrain.numerics.limits import outside_graph
+from lmtrain.model.copying.window import Window
 
 _NARROWEST_KEY, _WIDEST_KEY = 16, 128  # an eighth of the model's width, between these
 SENTINEL = 5.0  # with the starting biases, it leaves copying a fifth of the mass or so
@@ -40,16 +36,3 @@ class Pointer(nn.Module):
         window = Window(queries, sentinel[..., 0] + SENTINEL, keys, all_keys, ids, self.by_distance)
         first = max(0, ids.shape[1] - (self.size - 1))
         return window, (all_keys[:, first:], ids[:, first:], following[:, -1:])
-
-
-@outside_graph
-def summed_loss(head: Head, hidden: Tensor, window: Window, target: Tensor, context: Tensor) -> Tensor:
-    """The head's own loss is weighted by its share of each target's probability.
-
-    For an exact head, that gives the mixture's gradient. For a sampled head, the share rests on an estimate.
-    """
-    losses, from_head = head._losses_and_estimates(hidden, target, context)
-    with torch.autocast(hidden.device.type, enabled=False):
-        loss = fused_loss if jit.runs_compiled(window.queries, from_head) else reference_loss
-        total, shares = loss(window, target, from_head)
-    return total + (shares * (losses - losses.detach())).sum()
