@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves the old or the new one, and reading stored formats."""
 
+import glob
 import hashlib
 import io
 import json
@@ -8,7 +9,7 @@ import re
 import shutil
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -46,10 +47,21 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         yield file
 
 
-def check_output(path: Path) -> None:
-    """Before long work, whose result would otherwise be lost."""
+def check_output(path: Path, inputs: Iterable[Path | str | None] = ()) -> None:
+    """Every command calls this before its work. An input that is a folder stands for all the files in it."""
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"cannot write {path}: " + ("it is a folder" if path.is_dir() else "its folder doesn't exist"))
+    if not path.exists():
+        return
+    for given in (Path(each).expanduser() for each in inputs if each):
+        if given.exists() and (given.samefile(path) or given.resolve() in path.resolve().parents):
+            raise InputError(f"writing {path} would overwrite the input {given}: choose another name")
+
+
+def matching_files(pattern: str) -> list[Path]:
+    """A name that exists is no glob, whatever its characters."""
+    names = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
+    return [Path(name).absolute() for name in names if os.path.isfile(name)]
 
 
 def write_text(path: Path, text: str) -> None:

@@ -14,6 +14,7 @@ from lmtrain.corpus import checked_corpus
 from lmtrain.encoders import encoder_names
 from lmtrain.heads import build_head
 from lmtrain.model import LanguageModel
+from lmtrain.storage.checkpoint import newest_checkpoint
 from lmtrain.storage.locate import open_model
 
 ROOT = Path(__file__).parent.parent
@@ -49,9 +50,13 @@ def tensors(checkpoint):
     return {name: checkpoint.tensor(stored) for name, stored in (checkpoint.weights | moments).items()}
 
 
+def newest(location):
+    return newest_checkpoint(Path(location)) or open_model(location)
+
+
 def assert_same_run(a, b, **tolerance):
     """Weights and optimizer moments are bit-identical, unless a tolerance is given."""
-    a, b = open_model(a), open_model(b)
+    a, b = newest(a), newest(b)
     tolerance = tolerance or {"rtol": 0, "atol": 0}
     torch.testing.assert_close(tensors(a), tensors(b), **tolerance)
 

@@ -28,10 +28,9 @@ def add_ensemble(parser: argparse.ArgumentParser) -> None:
     weights.add_argument("--valid", metavar="FILE", help="else they are fitted on this, or the run's validation text")
 
 
-def add_unknown_policy(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--oov", choices=("unk", "skip"), default="unk", help="score an unknown word as <unk> (default), or not at all"
-    )
+def add_unknown_policy(parser: argparse.ArgumentParser, default: str) -> None:
+    meaning = f"score an unknown word as <unk> and its spelling, as <unk> alone, or not at all (default: {default})"
+    parser.add_argument("--oov", choices=("spell", "unk", "skip"), default=default, help=meaning)
     parser.add_argument("--oov-penalty", type=finite, default=0.0, metavar="NATS", help="taken off for each of them")
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from lmtrain.cli.arguments import Commands
@@ -26,15 +27,14 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from lmtrain.config.loader import load_config
+    from lmtrain.config.loader import config_files, load_config
 
-    check_output(args.out)
     texts = [word for word in args.overrides if "=" not in word or os.path.exists(word)]
     config = load_config(args.config, [word for word in args.overrides if word not in texts])
+    inputs = [*config_files(args.config), *config.input_files()]
     if texts:
-        config.data.dataset, config.data.train = None, texts
-    if args.out.exists() and any(os.path.exists(text) and args.out.samefile(text) for text in config.data.train):
-        raise InputError(f"--out would overwrite the input {args.out}")
+        config.data = replace(config.data, dataset=None, train=texts, valid=[], test=[])
+    check_output(args.out, inputs + config.text_files())
     from lmtrain.console import say
     from lmtrain.ngram.files import is_surely_ngram, read_ngram, write_ngram
     from lmtrain.tools.estimate import estimate_to_file

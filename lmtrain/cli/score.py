@@ -22,7 +22,7 @@ def add_parser(commands: Commands) -> None:
         help="kaldi implies --ids and prints the cost -ln P; jsonl has each word's score (default: ln)",
     )
     add_reading(parser, "utf-8")
-    add_unknown_policy(parser)
+    add_unknown_policy(parser, "spell")
     parser.add_argument("--unnormalised", action="store_true", help="an nce model's raw scores: fast, and inexact")
     parser.set_defaults(run=run)
 

@@ -42,22 +42,26 @@ def add_parser(commands: Commands) -> None:
 
 
 def run_build(args: argparse.Namespace) -> None:
-    check_output(args.out)
     given = args.overrides
     from_run = not args.config and len(given) == 1 and ("=" not in given[0] or Path(given[0]).exists())
     if args.classes and not from_run:
         raise InputError("--classes learns from a run's hidden states. For a config, set head.tree=learned_classes")
     config = None if from_run else read_config(args)
+    from lmtrain.config.loader import config_files
+    from lmtrain.storage.locate import model_files, open_model
     from lmtrain.tools.tree_view import TreeView
     from lmtrain.trees.files import write_tree
 
     if config is None:
         from lmtrain.tools.relearn import relearn_tree
 
-        tree, counts = relearn_tree(given[0], args.tokens, args.classes)
+        checkpoint = open_model(given[0])
+        check_output(args.out, [*model_files(given[0]), *checkpoint.config.text_files()])
+        tree, counts = relearn_tree(checkpoint, args.tokens, args.classes)
     else:
         from lmtrain.tools.prepare import config_tree
 
+        check_output(args.out, [*config_files(args.config), *config.input_files()])
         tree, counts = config_tree(config)
     write_tree(args.out, tree, counts)
     print(TreeView(tree, counts, []).summary())
@@ -67,10 +71,11 @@ def run_build(args: argparse.Namespace) -> None:
 def run_show(args: argparse.Namespace) -> None:
     if args.context and not args.html:
         raise InputError("--context is shown on the page: add --html FILE")
-    if args.html:
-        check_output(args.html)
+    from lmtrain.storage.locate import model_files
     from lmtrain.tools.tree_view import view_tree
 
+    if args.html:
+        check_output(args.html, model_files(args.model))
     view = view_tree(args.model, args.context)
     if args.html:
         write_text(args.html, view.page())

@@ -2,14 +2,16 @@
 
 import re
 from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from lmtrain.config.data import DataConfig, ModelVocab, VocabConfig
+from lmtrain.config.data import SPLITS, DataConfig, ModelVocab, VocabConfig
 from lmtrain.config.encoders import ENCODERS
 from lmtrain.config.heads import HEADS
 from lmtrain.config.inputs import INPUTS
 from lmtrain.config.options import Options, option
 from lmtrain.errors import InputError
+from lmtrain.files import matching_files
 
 PROFILERS = ("simple", "advanced", "pytorch")
 _DURATION = re.compile(r"(\d{1,6}:){0,3}\d{1,9}(\.\d+)?")
@@ -23,7 +25,7 @@ PRECISIONS = ("auto", "32", "32-true", "bf16", "bf16-mixed", "16", "16-mixed")
 class RunConfig(Options):
     dir: str = option("runs/default", "the run folder; without this key, runs/ and the config's name")
     seed: int = option(0, "seeds the weights, the tree, the batch order, dropout and sampling", least=0, below=2**32)
-    init_from: str | None = option(None, "a run or checkpoint whose embeddings and encoder this run starts from")
+    init_from: str | None = option(None, "a run, checkpoint or export whose embeddings and encoder this run starts from")
 
 
 @dataclass
@@ -209,6 +211,16 @@ class Config:
         if not (model := self.encoder_options.model):
             raise InputError("encoder.name=hf needs encoder.model: a Hub name, or a folder")
         return ModelVocab(**asdict(replace(self.vocab, tokenizer=self.vocab.tokenizer or model)), model=model)
+
+    def input_files(self) -> list[Path]:
+        """The files and folders that the keys name, among them those of any component."""
+        named = [self.data.dataset, self.vocab.file, self.vocab.tokenizer]
+        for section in COMPONENTS:
+            named += [value for value in vars(getattr(self, f"{section}_options")).values() if isinstance(value, str)]
+        return self.text_files() + [Path(name) for name in named if name]
+
+    def text_files(self) -> list[Path]:
+        return [path for split in SPLITS for pattern in getattr(self.data, split) for path in matching_files(pattern)]
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         plain = asdict(self)

@@ -1,7 +1,6 @@
 """`${by_text_size:a,b,c,d,e}` in a config: the value that suits the amount of training text."""
 
 import bisect
-import glob
 import os
 from contextlib import suppress
 from functools import lru_cache
@@ -12,7 +11,7 @@ import omegaconf
 from omegaconf import OmegaConf
 
 from lmtrain.errors import InputError
-from lmtrain.files import file_identity, open_bytes
+from lmtrain.files import file_identity, matching_files, open_bytes
 
 _STEPS = (10**4, 3 * 10**5, 10**7, 10**8)  # bytes at which the next value takes over
 _UNKNOWN_BYTES = 10**7  # of a Hub dataset
@@ -29,10 +28,7 @@ def _by_text_size(*values: Any, _root_: Any) -> Any:
         raise InputError(f"by_text_size takes {len(_STEPS) + 1} values, not {len(values)}")
     train = _root_.data.train or []
     patterns = [os.path.expanduser(str(each)) for each in ([train] if isinstance(train, str) else train)]
-    names = (
-        name for each in patterns for name in ([each] if os.path.exists(each) else glob.glob(each, recursive=True))
-    )
-    files = tuple(file_identity(Path(name)) for name in names if os.path.isfile(name))
+    files = tuple(dict.fromkeys(file_identity(path) for each in patterns for path in matching_files(each)))
     return values[bisect.bisect_right(_STEPS, _text_bytes(files) if files else _UNKNOWN_BYTES)]
 
 

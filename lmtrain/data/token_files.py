@@ -1,5 +1,5 @@
 """Text as flat files: `NAME.tokens` holds uint32 ids, `NAME.rows` the int64 offset at which each row ends, and
-`NAME.unknown` the int64 positions of the words that became `<unk>`."""
+`NAME.unknown` the int64 positions of the words that became `<unk>`. `NAME.sample` is its `RowSample`."""
 
 import hashlib
 import itertools
@@ -13,6 +13,7 @@ import numpy as np
 from lmtrain.console import progress
 from lmtrain.data.blocks import Unfinished, WrittenSize, blocks, pieces
 from lmtrain.data.held_out import held_out_size, too_few_rows
+from lmtrain.data.row_sample import RowSample
 from lmtrain.data.rows import Source
 from lmtrain.data.splitting import Encode
 from lmtrain.data.vocabulary import UNKNOWN, Vocabulary
@@ -30,6 +31,7 @@ class Text:
     fingerprint: str = ""
     size: WrittenSize | None = None
     unknown_bytes: int = 0  # in the spellings of the unknown words
+    sample: RowSample = field(default_factory=RowSample)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -51,7 +53,8 @@ def open_text(stem: Path, eos: int, facts: dict[str, Any]) -> Text:
     ids = np.memmap(tokens, np.uint32, "r").view(np.ndarray)
     positions = np.memmap(unknown, np.int64, "r").view(np.ndarray) if facts["oov"] else np.empty(0, np.int64)
     ends, size = np.memmap(rows, np.int64, "r").view(np.ndarray), facts["size"] and WrittenSize(**facts["size"])
-    return Text(ids, ends, eos, positions, facts["fingerprint"], size, facts["unknown_bytes"])
+    sample = RowSample.from_text(stem.with_suffix(".sample").read_text())
+    return Text(ids, ends, eos, positions, facts["fingerprint"], size, facts["unknown_bytes"], sample)
 
 
 def encode_rows(rows: list[str], vocabulary: Vocabulary) -> list[np.ndarray]:
@@ -67,6 +70,7 @@ def write_tokens(
 ) -> WrittenSize:
     """Streams the source into its tokens and rows."""
     written, words, size, is_open = 0, 0, WrittenSize(), False
+    sample = RowSample()
     with (
         stem.with_suffix(".tokens").open("wb") as tokens,
         stem.with_suffix(".rows").open("wb") as rows,
@@ -79,10 +83,12 @@ def write_tokens(
             tokens.write(ids.data)
             rows.write((written + ends).data)
             size.add(block)
+            sample.add(block[:-1] if is_open else block)
             written, words = written + len(ids), words + len(ids) - len(ends)
             update(written, f"{written:,} tokens")
         if is_open:
             rows.write(np.int64(written).tobytes())
+    stem.with_suffix(".sample").write_text(sample.to_text())
     if not (words or may_be_blank):
         raise InputError(f"{source} is empty: it holds no text")
     return size
@@ -129,6 +135,7 @@ def move_tail(stem: Path, tail: Path, whole_rows: bool) -> None:
         raise too_few_rows()
     (ends[kept_rows:] - cut).tofile(tail.with_suffix(".rows"))
     np.fromfile(stem.with_suffix(".tokens"), np.uint32, offset=4 * cut).tofile(tail.with_suffix(".tokens"))
+    tail.with_suffix(".sample").touch()
     kept_ends = [cut] if not kept_rows or ends[kept_rows - 1] < cut else []
     del ends
     with stem.with_suffix(".tokens").open("r+b") as file:

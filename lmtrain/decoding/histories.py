@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lmtrain.data.vocabulary import OUTSIDE
+from lmtrain.data.vocabulary import UNKNOWN
 from lmtrain.decoding.steppers import Memory, stepper_for
 from lmtrain.errors import InputError
 from lmtrain.scoring.lines import UnknownPolicy
@@ -54,7 +54,7 @@ class _SoleTokens(dict[str, int]):
         if len(self) >= _KEPT_SPELLINGS:
             self.clear()
         spelling = self._spell(word)
-        self[word] = token = spelling[0] if len(spelling) == 1 and spelling[0] != OUTSIDE else -1
+        self[word] = token = spelling[0] if len(spelling) == 1 and spelling[0] < UNKNOWN else -1
         return token
 
 
@@ -115,11 +115,10 @@ class WordScorer:
         words = np.flatnonzero(lengths)
         owner, depth = owner[words], 0
         while len(words):
-            ids = tokens[places[words] + depth]
-            ids[unknown := ids == OUTSIDE] = self._vocabulary.unk or 0
+            given = tokens[places[words] + depth]
+            ids = np.where(unknown := given >= UNKNOWN, self._vocabulary.unk or 0, given)
             log_probs = self._log_probs(histories, owner, ids)
-            if unknown.any():
-                log_probs[unknown] = (log_probs[unknown] if policy.oov == "unk" else 0) - policy.penalty
+            log_probs[unknown] = policy.scores(log_probs[unknown], given[unknown])
             result.log_probs[words] += log_probs
             result.last[words], depth = ids, depth + 1
             if not (longer := lengths[words] > depth).any():
@@ -145,6 +144,10 @@ class WordScorer:
         if not isinstance(word, str):
             raise InputError(f"a word must be a string, not {word!r}")
         if is_first or not word:
-            return tuple(self._vocabulary.encode([word])[0])
-        lead, whole = self._vocabulary.encode(["a", f"a {word}"])
-        return tuple(whole[len(lead) :] if whole[: len(lead)] == lead else self._vocabulary.encode([f" {word}"])[0])
+            return self._encoded(word)
+        lead, whole = self._encoded("a"), self._encoded(f"a {word}")
+        return whole[len(lead) :] if whole[: len(lead)] == lead else self._encoded(f" {word}")
+
+    def _encoded(self, text: str) -> Spelling:
+        """Unknown tokens are UNKNOWN or more."""
+        return tuple(self._vocabulary.encode_block([text]).ids[:-1].tolist())

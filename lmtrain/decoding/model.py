@@ -38,10 +38,11 @@ class Model:
         self._scorer, self._vocabulary, self._words = scorer, scorer.vocabulary, WordScorer(scorer)
         self._stepper = self._words.stepper
 
-    def score(self, sentences: Iterable[str], *, oov: str = "unk", oov_penalty: float = 0.0) -> list[float]:
+    def score(self, sentences: Iterable[str], *, oov: str = "spell", oov_penalty: float = 0.0) -> list[float]:
         """Each sentence's log-probability, with its `<eos>`.
 
-        An unknown word scores as `<unk>`, or with `oov="skip"` not at all. Either way it costs `oov_penalty` more.
+        An unknown word scores as `<unk>` and its spelling, with `oov="unk"` as `<unk>` alone, and with `oov="skip"`
+        not at all. In each case it costs `oov_penalty` more.
         """
         if isinstance(sentences, str):
             raise InputError("score takes a list of sentences: for one, write score([sentence])")
@@ -55,7 +56,7 @@ class Model:
         return State(self, [Hypothesis((), self._words.start)] * count)
 
     def advance(
-        self, state: State, words: Iterable[str], *, oov: str = "unk", oov_penalty: float = 0.0
+        self, state: State, words: Iterable[str], *, oov: str = "spell", oov_penalty: float = 0.0
     ) -> tuple[list[float], State]:
         """Gives each hypothesis its word. Returns their log-probabilities, and the state after them."""
         hypotheses, words = hypotheses_of(state, self), _listed(words, "words")
@@ -69,7 +70,7 @@ class Model:
         return log_probs.tolist(), State(self, after)
 
     def candidates(
-        self, state: State, words: Words, *, oov: str = "unk", oov_penalty: float = 0.0
+        self, state: State, words: Words, *, oov: str = "spell", oov_penalty: float = 0.0
     ) -> list[list[float]]:
         """For each hypothesis, the log-probability of each word. `words` is one list for all, or a list for each."""
         hypotheses = hypotheses_of(state, self)

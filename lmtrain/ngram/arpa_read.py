@@ -112,7 +112,7 @@ def read_arpa(path: Path, report: Callable[[str], None], encoding: str) -> Ngram
         spaces = {name: space for space, name in SPACE_NAMES.items()}
         words = [spaces.get(each, each) for each in words]
     trie = joined(word, log_prob, backoff[:-1], children)
-    return NgramModel(trie, words, eos, unk, notes.get("tokenizer"), notes.get("splitting", {}))
+    return NgramModel(trie, words, eos, unk, notes.get("tokenizer"), notes.get("splitting", {}), notes.get("learned"))
 
 
 def _shown(line: bytes) -> str:
@@ -126,7 +126,7 @@ def _expect(cursor: _Cursor, *headings: str) -> str:
 
 
 def _read_notes(cursor: _Cursor) -> dict[str, Any]:
-    """Reads up to `\\data\\`, and returns what lmtrain's own comments say about splitting text."""
+    """Reads up to `\\data\\`, and returns what lmtrain's own comments say."""
     missing, notes = "\\data\\, so it is no ARPA model", list[bytes]()
     while (line := cursor.line(missing).removeprefix(b"\xef\xbb\xbf").lstrip()) != b"\\data\\":
         if line.startswith(ARPA_NOTE if notes else ARPA_NOTE + b"{"):
@@ -136,7 +136,7 @@ def _read_notes(cursor: _Cursor) -> dict[str, Any]:
     try:
         return json.loads(b"".join(notes)) if notes else {}
     except ValueError as error:
-        raise cursor.error(f"the comments that say how to split text are damaged: {error}") from error
+        raise cursor.error(f"the comments that start with '{ARPA_NOTE.decode().strip()}' are damaged: {error}") from error
 
 
 def _read_counts(cursor: _Cursor) -> list[int]:

@@ -85,10 +85,11 @@ def arpa_words(words: list[str], eos: int) -> list[bytes]:
 
 
 def _notes(model: NgramModel) -> bytes:
-    """How text is split, in comment lines, which other toolkits skip."""
-    if not (model.splitting or model.tokenizer_json):
+    """How text is split and what was learned from, in comment lines, which other toolkits skip."""
+    facts = {"splitting": model.splitting, "tokenizer": model.tokenizer_json, "learned": model.learned}
+    if not any(facts.values()):
         return b""
-    note = json.dumps({"splitting": model.splitting, "tokenizer": model.tokenizer_json}, separators=(",", ":")).encode()
+    note = json.dumps(facts, separators=(",", ":")).encode()
     note = note.replace(b" ", b"\\u0020")  # so that no line ends in a space, which an editor might drop
     return b"".join(ARPA_NOTE + note[at : at + _NOTE_BYTES] + b"\n" for at in range(0, len(note), _NOTE_BYTES))
 

@@ -15,7 +15,7 @@ import numpy as np
 from numba import prange
 
 from lmtrain.ngram.model import NgramModel
-from lmtrain.ngram.trie import Trie, find_state, log_prob_after
+from lmtrain.ngram.trie import Trie, child, find_state, log_prob_after
 from lmtrain.numerics import jit
 
 _TOTAL, _COLLECTED = 0, 1
@@ -89,6 +89,17 @@ def _distributions(trie: Trie, states: np.ndarray) -> np.ndarray:
     return out
 
 
+@jit.compiled
+def _lists_all(trie: Trie, ngrams: np.ndarray) -> bool:
+    for words in ngrams:
+        node = words[0]
+        for word in words[1:]:
+            node = child(trie, node, word)
+        if node < 0:
+            return False
+    return True
+
+
 class MatchedNgram:
     def __init__(self, trie: Trie, own_unk: int, ids: np.ndarray, unk: int | None, covered: np.ndarray) -> None:
         """`ids` come from `match_words`, and `covered` [V] marks the words over which probabilities sum to 1."""
@@ -118,6 +129,10 @@ class MatchedNgram:
             probs[:, self._unk] += (own * self._sums.weight[_COLLECTED]).sum(1)
         with np.errstate(divide="ignore"):
             return np.log(probs / probs.sum(1, keepdims=True))
+
+    def lists_all(self, ngrams: np.ndarray) -> bool:
+        """Whether the model holds every one of the n-grams [N, n]."""
+        return _lists_all(self.trie, self._ids[ngrams])
 
     def _states(self, history: np.ndarray) -> np.ndarray:
         states = np.empty((len(history), self.trie.order - 1), np.int64)

@@ -14,7 +14,7 @@ from lmtrain.files import atomic_path, format_header, parse_stored, released_spl
 from lmtrain.ngram.trie import Trie, is_well_formed
 
 COMPACT_SUFFIX = ".ngram"
-_VERSION = 2  # version 1 has no `splitting`
+_VERSION = 3  # version 1 has no `splitting`, and version 2 no `learned`
 
 
 @dataclass
@@ -25,13 +25,14 @@ class NgramModel:
     unk: int
     tokenizer_json: str | None = None  # if the words are a tokenizer's pieces
     splitting: dict[str, Any] = field(default_factory=dict)  # how text becomes words, where not at whitespace
+    learned: str | None = None  # a `RowSample` of its training text. Other toolkits keep none
 
     def describe(self) -> str:
         return ", ".join(f"{count:,} {order}-grams" for order, count in enumerate(np.diff(self.trie.order_start), 1))
 
     def to_tensors(self) -> dict[str, Tensor]:
         facts = {"words": self.words, "eos": self.eos, "unk": self.unk, "tokenizer": self.tokenizer_json}
-        facts["splitting"] = self.splitting
+        facts |= {"splitting": self.splitting, "learned": self.learned}
         header = bytearray(json.dumps(format_header("ngram", _VERSION) | facts).encode())
         arrays = {name: torch.from_numpy(array) for name, array in self.trie._asdict().items()}
         return arrays | {"header": torch.frombuffer(header, dtype=torch.uint8)}
@@ -44,7 +45,8 @@ class NgramModel:
             trie = Trie(*(tensors[name].numpy() for name in Trie._fields))
             if facts["version"] == 1:
                 facts["splitting"] = {key: True for key, is_set in released_splitting(facts).items() if is_set}
-            model = cls(trie, facts["words"], facts["eos"], facts["unk"], facts["tokenizer"], facts["splitting"])
+            notes = facts["tokenizer"], facts["splitting"], facts.get("learned")
+            model = cls(trie, facts["words"], facts["eos"], facts["unk"], *notes)
         except (KeyError, TypeError) as error:
             raise InputError(f"{origin} is a damaged n-gram model: {error!r}") from error
         ids = range(len(model.words))

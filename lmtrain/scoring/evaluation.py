@@ -11,7 +11,11 @@ from lmtrain.data.token_files import Text
 from lmtrain.distributed import ranks
 
 _BAND_ENDS = {100: "1_100", 1000: "100_1k", 10_000: "1k_10k", 100_000: "10k_100k", 2**62: "100k_up"}
-_NATS_A_BYTE = 8 * math.log(2)
+
+
+def spelling_cost(size: Any, words: int = 1) -> Any:
+    """In nats, of unknown words that have `size` bytes in all: 8 bits for each byte, and 8 to end each word."""
+    return 8 * math.log(2) * (size + words)
 
 
 def perplexity(nll: float) -> float:
@@ -30,6 +34,7 @@ class Evaluation:
     weights: list[float] = field(default_factory=list)  # of a mixture
     bits_per_byte: float | None = None
     word_ppl: float | None = None
+    trained_on: bool = False  # whether the model has learned from this text
 
     def to_dict(self) -> dict[str, Any]:
         """A model that reads both sides has a loss, and no perplexity."""
@@ -42,6 +47,7 @@ class Evaluation:
             if self.word_ppl is not None:
                 scores["word_ppl"] = self.word_ppl
         marks = ({} if self.calibrated else {"calibrated": False}) | ({"weights": self.weights} if self.weights else {})
+        marks |= {"trained_on": True} if self.trained_on else {}
         return {"tokens": self.tokens, "oov": self.oov} | scores | marks | self.extras
 
     def __str__(self) -> str:
@@ -53,7 +59,8 @@ class Evaluation:
         if self.causal and self.bits_per_byte is not None:
             by_word = f", word perplexity {self.word_ppl:,.6g}" if self.word_ppl else ""
             extras = f", {self.bits_per_byte:.3f} bits per byte{by_word}{extras}"
-        return f"{score}{mark} on {self.tokens:,} tokens ({self.oov:,} unknown{known}){extras}"
+        kind = "tokens of its own training text" if self.trained_on else "tokens"
+        return f"{score}{mark} on {self.tokens:,} {kind} ({self.oov:,} unknown{known}){extras}"
 
 
 class Tally:
@@ -85,8 +92,7 @@ class Tally:
         tokens, known = (int(count) for _, count in totals[:2])
         result = Evaluation(tokens, tokens - known, means.pop("nll"), causal, calibrated, subsets, means)
         if (size := self._text.size) is not None and result.tokens == len(self._text):
-            # An unknown word costs its <unk>, and then its spelling: 8 bits for each byte, and 8 to end it.
-            nats = totals[0][0] + _NATS_A_BYTE * (self._text.unknown_bytes + self._text.oov)
+            nats = totals[0][0] + spelling_cost(self._text.unknown_bytes, self._text.oov)
             result.bits_per_byte, by_word = nats / math.log(2) / size.bytes, perplexity(nats / size.words)
             result.word_ppl = by_word if by_word < math.inf else None  # it overflows on long rows without spaces
         return result

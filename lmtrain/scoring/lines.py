@@ -13,6 +13,7 @@ from lmtrain.data.rows import unwrapped
 from lmtrain.data.token_files import Text
 from lmtrain.data.vocabulary import UNKNOWN, Vocabulary
 from lmtrain.errors import InputError
+from lmtrain.scoring.evaluation import spelling_cost
 from lmtrain.scoring.scorers import Scorer
 
 _BLOCK_CHARACTERS = 1 << 19
@@ -20,16 +21,25 @@ _BLOCK_CHARACTERS = 1 << 19
 
 @dataclass(frozen=True)
 class UnknownPolicy:
-    """An unknown word always stays in the context, as `<unk>`. This says what it adds to the score."""
+    """An unknown word always stays in the context, as `<unk>`. This says what it adds to the score.
 
-    oov: str = "unk"
+    `<unk>` stands for all unknown words together, so alone it would make each of them likelier than most known words.
+    """
+
+    oov: str = "spell"
     penalty: float = 0.0
 
     def __post_init__(self) -> None:
-        if self.oov not in ("unk", "skip"):
-            raise InputError(f"oov must be 'unk' or 'skip', not {self.oov!r}")
+        if self.oov not in ("spell", "unk", "skip"):
+            raise InputError(f"oov must be 'spell', 'unk' or 'skip', not {self.oov!r}")
         if not 0 <= self.penalty < math.inf:
             raise InputError(f"the penalty is a cost in nats, so it must be finite and at least 0, not {self.penalty}")
+
+    def scores(self, of_unk: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        """For unknown words, from the log-probabilities of their `<unk>` and their ids in `encode_block`."""
+        if self.oov == "skip":
+            return np.full(len(ids), -self.penalty)
+        return of_unk - self.penalty - (spelling_cost(ids - UNKNOWN) if self.oov == "spell" else 0)
 
 
 class ScoredLine(NamedTuple):
@@ -77,7 +87,7 @@ def _score_block(scorer: Scorer, lines: list[tuple[str, str]], policy: UnknownPo
     unknown = np.flatnonzero(ids >= UNKNOWN)
     text = Text(np.where(ids >= UNKNOWN, np.uint32(vocabulary.unk or 0), ids), ends, vocabulary.eos, unknown)
     log_probs = scorer.log_probs(text, by_row=True)
-    log_probs[unknown] = (log_probs[unknown] if policy.oov == "unk" else 0) - policy.penalty
+    log_probs[unknown] = policy.scores(log_probs[unknown], ids[unknown])
     starts = [0, *ends[:-1].tolist()]
     totals = np.add.reduceat(log_probs, starts).tolist()
     return text, [

@@ -7,9 +7,11 @@ from typing import Protocol
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
 from lmtrain.console import say
 from lmtrain.corpus.counts import as_array
+from lmtrain.data.row_sample import RowSample
 from lmtrain.data.token_files import Text
 from lmtrain.data.vocabulary import Vocabulary, stored_splitting
 from lmtrain.errors import InputError
@@ -22,6 +24,7 @@ from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.storage.locate import open_model
 
 _BLOCK_TOKENS = 1 << 18
+_LEAST_NGRAMS = 100
 _MOST_EM_STEPS, _EM_TOLERANCE = 1000, 1e-7
 
 
@@ -31,6 +34,9 @@ class Scorer(Protocol):
 
     def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:
         """[N] for a text in `vocabulary`. With `by_row`, no row sees the rows before it."""
+
+    def has_learned(self, text: Text) -> bool:
+        """Whether it is known to have been trained on most of the text."""
 
 
 class Network:
@@ -48,6 +54,9 @@ class Network:
         if (name := self.checkpoint.config.head.name) != "nce":
             raise InputError(f"only an nce head is trained to normalise itself, and this head is {name}")
         self._is_raw = True
+
+    def has_learned(self, text: Text) -> bool:
+        return any(sample.covers(text.sample) for sample in self.checkpoint.learned)
 
     @torch.no_grad()
     def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:
@@ -69,6 +78,9 @@ class Ngram(Scorer):
     def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:
         return text_log_probs(self.model.trie, text.tokens, self.model.eos)
 
+    def has_learned(self, text: Text) -> bool:
+        return RowSample.from_text(self.model.learned or "").covers(text.sample)
+
 
 class Matched(Scorer):
     def __init__(self, model: NgramModel, vocabulary: Vocabulary, name: str) -> None:
@@ -76,6 +88,7 @@ class Matched(Scorer):
         if missing := int((ids < 0).sum()):
             say(f"{name} lacks {missing:,} of the {len(ids):,} words. They share its <unk>")
         self.matched = MatchedNgram(model.trie, model.unk, ids, vocabulary.unk, np.ones(len(ids), bool))
+        self._learned = model.learned
 
     def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:
         out, offsets = np.empty(len(text)), np.arange(1 - self.matched.trie.order, 1)
@@ -84,6 +97,17 @@ class Matched(Scorer):
             windows = np.where(positions < 0, text.eos, text.tokens[np.maximum(positions, 0)])
             out[start : start + _BLOCK_TOKENS] = self.matched.log_prob(windows[:, :-1], windows[:, -1])
         return out
+
+    def has_learned(self, text: Text) -> bool:
+        """A model without a record gives itself away: new text that is at all varied has n-grams that it lacks."""
+        if self._learned is not None:
+            return RowSample.from_text(self._learned).covers(text.sample)
+        if not 3 <= (order := self.matched.trie.order) <= len(text):
+            return False
+        windows = sliding_window_view(text.tokens[:_BLOCK_TOKENS], order)
+        windows = windows[~np.isin(windows, [text.eos, self.vocabulary.unk or text.eos]).any(1)]
+        distinct = np.unique(windows, axis=0)
+        return len(distinct) >= max(_LEAST_NGRAMS, 0.75 * len(windows)) and self.matched.lists_all(distinct)
 
 
 class Renumbered(Scorer):
@@ -100,6 +124,9 @@ class Renumbered(Scorer):
     def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:
         renumbered = replace(text, tokens=self.ids[text.tokens], eos=self.network.vocabulary.eos)
         return self.network.log_probs(renumbered, by_row=by_row)
+
+    def has_learned(self, text: Text) -> bool:
+        return self.network.has_learned(text)
 
 
 @dataclass
@@ -123,6 +150,9 @@ class Mixture:
         ]
         weights = np.full(len(members), 1 / len(members))
         return cls(vocabulary, members, weights, any(member.spans_lines for member in members))
+
+    def has_learned(self, text: Text) -> bool:
+        return any(member.has_learned(text) for member in self.members)
 
     def fit(self, text: Text, *, by_row: bool) -> None:
         self.weights = fit_weights(np.stack([member.log_probs(text, by_row=by_row) for member in self.members]))

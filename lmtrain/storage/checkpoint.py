@@ -13,6 +13,7 @@ from lmtrain.config.schema import Architecture, Config
 from lmtrain.console import say
 from lmtrain.corpus import checked_corpus
 from lmtrain.data.origin import Origin
+from lmtrain.data.row_sample import RowSample
 from lmtrain.data.vocabulary import Vocabulary
 from lmtrain.distributed import ranks
 from lmtrain.errors import InputError
@@ -54,6 +55,11 @@ class Checkpoint:
     @property
     def origin(self) -> Origin:
         return Origin(**self.training.get("origin", {}))
+
+    @property
+    def learned(self) -> list[RowSample]:
+        """The texts that it was trained on, its own last. Runs before format 4 kept no record."""
+        return [RowSample.from_text(text) for text in self.training.get("learned", ())]
 
     def tensor(self, stored: Any, *, sharded: bool = False) -> Tensor:
         """A stored tensor, whole or as this rank's shard, however it was saved."""

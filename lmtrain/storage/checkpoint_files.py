@@ -20,7 +20,7 @@ from lmtrain.errors import InputError, TrainingError
 from lmtrain.files import atomic_write, check_format, checksum, file_identity
 from lmtrain.storage.migrations import migrated
 
-VERSION = 3  # it adds keys, averaged weights and optimizers to version 2, which therefore needs no migration
+VERSION = 4
 MODEL_PREFIX = "model."
 # A checkpoint that replaces another under the same name takes the other suffix, so the old one stays whole until then.
 _SHARD_SUFFIXES = (".shards", ".shards2")

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from lmtrain.config.loader import config_from_dict
@@ -28,9 +28,8 @@ from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.trees.files import write_tree
 from lmtrain.version import __version__
 
-_VERSION = 3
-_MANIFEST, _WEIGHTS = "config.json", "model.safetensors"
-_OLDER_TIE = {"head.table.weight": "embedding.weight"}  # the only one before version 3
+_VERSION = 4
+_MANIFEST, _WEIGHTS, _VOCABULARY = "config.json", "model.safetensors", "vocab.json"
 _DATA_KEYS = ("mode", "seq_len", "column", "encoding")
 
 
@@ -40,17 +39,29 @@ def is_export(folder: Path) -> bool:
 
 def read_export(folder: Path) -> Checkpoint:
     manifest = parse_stored(read_text(folder / _MANIFEST), "export", _VERSION, folder / _MANIFEST)
-    vocabulary = Vocabulary.from_json(read_text(folder / "vocab.json"), folder / "vocab.json")
     try:
+        manifest = _migrated(manifest)
+        for name in filter(manifest["crc32"].__contains__, (_WEIGHTS, _VOCABULARY)):
+            if checksum(folder / name) != manifest["crc32"][name]:
+                raise InputError(f"{folder / name} is damaged: it has changed since it was exported")
         config = config_from_dict(manifest["config"])
-        if checksum(folder / _WEIGHTS) != manifest["crc32"]:
-            raise InputError(f"{folder / _WEIGHTS} is damaged: it has changed since it was exported")
-        weights = load_file(folder / _WEIGHTS)
-        aliases = manifest["tied"] if manifest["version"] > 2 else _OLDER_TIE if config.head.tie else {}
-        weights |= {alias: weights[name] for alias, name in aliases.items()}
-    except (SafetensorError, KeyError, AttributeError) as error:
+        with safe_open(folder / _WEIGHTS, "pt") as file:
+            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            learned = (file.metadata() or {}).get("learned", "").split()
+        weights |= {alias: weights[name] for alias, name in manifest["tied"].items()}
+    except (SafetensorError, KeyError, AttributeError, TypeError) as error:
         raise InputError(f"{folder} is a damaged export: {error!r}") from error
-    return Checkpoint(folder, config, vocabulary, weights, {})
+    vocabulary = Vocabulary.from_json(read_text(folder / _VOCABULARY), folder / _VOCABULARY)
+    return Checkpoint(folder, config, vocabulary, weights, {"learned": learned})
+
+
+def _migrated(manifest: dict[str, Any]) -> dict[str, Any]:
+    if manifest["version"] < 3:  # there was one way to tie
+        is_tied = manifest["config"]["head"]["tie"]
+        manifest["tied"] = {"head.table.weight": "embedding.weight"} if is_tied else {}
+    if manifest["version"] < 4:
+        manifest["crc32"] = {_WEIGHTS: manifest["crc32"]}
+    return manifest
 
 
 @contextmanager
@@ -71,12 +82,13 @@ def write_export(checkpoint: Checkpoint, folder: Path, *, word_vectors: bool = F
     tied = model.aliases()
     weights = {name: value for name, value in model.state_dict().items() if name not in tied}
     with new_folder(folder) as partial:
-        save_file({name: tensor.contiguous() for name, tensor in weights.items()}, partial / _WEIGHTS)
+        tensors = {name: tensor.contiguous() for name, tensor in weights.items()}
+        save_file(tensors, partial / _WEIGHTS, {"learned": " ".join(checkpoint.training["learned"])})
+        (partial / _VOCABULARY).write_text(vocabulary.to_json(), encoding="utf-8")
         manifest = format_header("export", _VERSION) | {"config": config, "tied": tied}
-        manifest["crc32"] = checksum(partial / _WEIGHTS)
+        manifest["crc32"] = {name: checksum(partial / name) for name in (_WEIGHTS, _VOCABULARY)}
         texts = {
             _MANIFEST: json.dumps(manifest, indent=2),
-            "vocab.json": vocabulary.to_json(),
             "tokenizer.json": tokenizer_json(vocabulary),
             "README.md": _model_card(checkpoint, config, model.parameter_count()),
         }

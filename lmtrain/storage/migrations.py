@@ -8,7 +8,12 @@ _LIGHTNING_VERSION = "2.6.0"  # whose checkpoint layout version 2 has
 
 
 def migrated(stored: dict[str, Any]) -> dict[str, Any]:
-    return _from_version_1(stored) if stored["version"] == 1 else stored
+    """Version 3 only added keys, averaged weights and optimizers to version 2."""
+    if stored["version"] == 1:
+        stored = _from_version_1(stored)
+    if stored["version"] < 4:
+        stored = stored | {"version": 4, "training": stored["training"] | {"learned": []}}
+    return stored
 
 
 def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """Which checkpoints a run folder keeps. `best.ckpt` points to the whole one with the lowest validation loss."""
 
+import filecmp
 import os
 from pathlib import Path
 
 from lmtrain.console import say
+from lmtrain.errors import InputError
 from lmtrain.files import PARTIAL_SUFFIX
-from lmtrain.storage.checkpoint import checkpoints_in
+from lmtrain.storage.checkpoint import checkpoint_path, checkpoints_in, read_checkpoint
 from lmtrain.storage.checkpoint_files import DamagedCheckpoint, read_stored, remove_orphaned_shards, remove_stored
 
 
@@ -17,6 +19,16 @@ def prune(folder: Path, keep: int, best_step: int | None) -> None:
     for step in list(saved)[:-keep]:
         if step != best_step:
             remove_stored(saved[step])
+
+
+def adopt_best(folder: Path) -> None:
+    """A copy of a run may hold `best.ckpt` as a file. That may be the only copy, so it gets its step's name back."""
+    if (best := folder / "best.ckpt").is_file() and not best.is_symlink():
+        own = checkpoint_path(folder, read_checkpoint(best, verify=False).training["progress"]["step"])
+        if own.exists() and not filecmp.cmp(own, best, shallow=False):
+            raise InputError(f"{best} is not one of this run's checkpoints, and would be replaced: move it away")
+        best.replace(own)
+        _link_best(folder, own)
 
 
 def repair(folder: Path, step: int, losses: dict[int, float]) -> int | None:

@@ -1,4 +1,4 @@
-"""The run format: `run.json`, which says whether the perplexities of two runs can be compared."""
+"""The run format: which files of a folder are a run's, and `run.json`, which says whether two runs compare."""
 
 import hashlib
 import json
@@ -14,6 +14,40 @@ if TYPE_CHECKING:  # `compare` reads this file without importing torch
     from lmtrain.data.cache import Prepared
 
 _FILE, _VERSION = "run.json", 3  # version 1 has no `text` or `lossless`, and version 2 no `parameters`
+_OWN_FILES = (_FILE, "config.yaml", "vocab.json", "metrics.jsonl", "best.ckpt", "step-*")
+_OTHER_MODELS = ("config.json", "model.json", "*.safetensors")
+
+
+def run_files(folder: Path) -> list[Path]:
+    """What lies in `folder` under the names that a run uses."""
+    return _matches(folder, _OWN_FILES)
+
+
+def require_own_folder(folder: Path) -> None:
+    """A run may share its folder with logs and notes, but not with a model, or with files that it would replace."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"run.dir: {folder} is a file, not a folder")
+    if _is_run(folder):
+        return
+    has_checkpoints = any(folder.glob("step-*.ckpt"))  # resuming checks that they are this run's
+    found = _matches(folder, ("config.yaml", "vocab.json", _FILE) if has_checkpoints else _OWN_FILES + _OTHER_MODELS)
+    if found:
+        raise InputError(
+            f"run.dir: {folder} is not the folder of a run, but holds {found[0].name}. Choose a new folder. "
+            "To start from a model, set run.init_from, or encoder.model for a transformers model"
+        )
+
+
+def _matches(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    entries = sorted(folder.iterdir()) if folder.is_dir() else []
+    return [path for path in entries if any(map(path.match, patterns))]
+
+
+def _is_run(folder: Path) -> bool:
+    try:
+        return json.loads((folder / _FILE).read_bytes())["format"] == "lmtrain-run"
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return False
 
 
 def write_facts(folder: Path, prepared: "Prepared", parameters: int) -> None:

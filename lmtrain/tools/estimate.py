@@ -30,6 +30,6 @@ def estimate_to_file(config: Config, order: int, prune: Sequence[int], out: Path
         arpa_words(words, vocabulary.eos)
     trie = estimate(text.tokens, len(words), vocabulary.eos, order, prune, say)
     splitting = {} if vocabulary.splitting == Splitting() else asdict(vocabulary.splitting)
-    model = NgramModel(trie, words, vocabulary.eos, unk, vocabulary.tokenizer_json, splitting)
+    model = NgramModel(trie, words, vocabulary.eos, unk, vocabulary.tokenizer_json, splitting, text.sample.to_text())
     write_ngram(model, out)
     return model

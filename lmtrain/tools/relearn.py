@@ -10,7 +10,7 @@ from lmtrain.model import LanguageModel
 from lmtrain.scoring.ensemble import split_text
 from lmtrain.scoring.evaluate import read_positions
 from lmtrain.scoring.scorers import Network
-from lmtrain.storage.locate import open_model
+from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.trees.bisection import bisect
 from lmtrain.trees.build import class_shape
 from lmtrain.trees.counted import class_tree
@@ -33,9 +33,8 @@ def mean_hidden_states(model: LanguageModel, text: Text, mode: str, most_tokens:
     return (sums / counts.clamp(min=1)[:, None]).cpu().numpy()
 
 
-def relearn_tree(location: str, most_tokens: int, width: float | None = None) -> tuple[Tree, WordCounts]:
+def relearn_tree(checkpoint: Checkpoint, most_tokens: int, width: float | None = None) -> tuple[Tree, WordCounts]:
     """A binary tree, or with a `width` a class tree of the shape that `head.tree_width` would give."""
-    checkpoint = open_model(location)
     config, vocabulary = checkpoint.config, checkpoint.vocabulary
     features = mean_hidden_states(
         Network(checkpoint).model, split_text(checkpoint, "train"), config.data.mode, most_tokens

@@ -141,3 +141,13 @@ def test_other_vocabulary_is_matched_by_spelling_and_normalised(covered):
         assert np.exp(matched.log_prob(histories, targets)) == pytest.approx(
             expected[covered] / expected.sum(), rel=1e-4
         )
+
+
+@pytest.mark.parametrize(
+    ("start", "named"),
+    [(b"mmap lm http://kheafield.com/code format version 5\n", "KenLM"), (b"SRILM_BINARY_NGRAM", "SRILM")],
+)
+def test_other_toolkits_binary_models_are_refused_by_name(cli, texts, start, named):
+    Path("model.bin").write_bytes(start + bytes(range(256)))
+    for command in (["score", "model.bin", "valid.txt"], ["ngram", "model.bin", "--out", "model.arpa"]):
+        assert f"model.bin is in {named}'s binary format" in cli(*command, status=2).err

@@ -15,6 +15,7 @@ from toy import ROOT, TINY, metrics
 from lmtrain.cli import parse
 from lmtrain.config.loader import builtin_configs, load_config
 from lmtrain.heads import build_head
+from lmtrain.onnx_export.runner import Runner
 from lmtrain.storage.locate import open_model
 
 MOVED = ["data.train=train.txt", "data.valid=valid.txt", "trainer.devices=1"]
@@ -64,6 +65,53 @@ def test_second_releases_tied_run_and_export_score_and_resume_as_they_did(cli):
     assert "41.86" in cli("compare", "v2/tied").out
     cli("fit", "--config", "v2/tied/config.yaml", *MOVED, "run.dir=v2/tied", "trainer.max_steps=12")
     assert metrics("v2/tied", "val/ppl")[12] == pytest.approx(41.604148, 1e-6)
+
+
+THIRD = {  # perplexities on valid.txt, on the run's own validation text, and after eight more steps
+    "copying": (40.595538, 28.609019, 25.438163, "data.train=[v3/first.txt,v3/second.txt]"),
+    "lines": (41.425394, 30.119910, 29.956570, "data.train=train.txt"),
+    "extras": (40.823074, 40.823074, 40.782825, "data.train=train.txt data.valid=valid.txt"),
+}
+
+
+@pytest.fixture
+def third():
+    shutil.copytree(ROOT / "tests/stored/v3", "v3", symlinks=True)
+
+
+@pytest.mark.parametrize("run", THIRD)
+def test_third_releases_runs_score_and_resume_as_they_did(third, cli, run):
+    on_file, validated, resumed, moved = THIRD[run]
+    assert cli("eval", f"v3/{run}", "--data", "valid.txt", "--json").json["ppl"] == pytest.approx(on_file, 1e-6)
+    for steps in (10, 14):  # the second time from a checkpoint of today's format
+        cli(
+            "fit",
+            "--config",
+            f"v3/{run}/config.yaml",
+            *moved.split(),
+            f"run.dir=v3/{run}",
+            f"trainer.max_steps={steps}",
+        )
+    history = metrics(f"v3/{run}", "val/ppl")
+    assert (history[6], history[14]) == pytest.approx((validated, resumed), 1e-6)
+    assert cli("eval", f"v3/{run}", "--json").json["ppl"] == pytest.approx(min(history.values()), 1e-6)
+
+
+def test_third_releases_exports_score_as_they_did(third, cli):
+    for export, run in (("export", "copying"), ("extras-export", "extras")):
+        found = cli("eval", f"v3/{export}", "--data", "valid.txt", "--json").json["ppl"]
+        assert found == pytest.approx(THIRD[run][0], 1e-6)
+    line = Path("valid.txt").read_text().splitlines()[0]
+    ids = open_model("v3/export").vocabulary.encode([line])[0]
+    assert Runner("v3/onnx").score(ids) == pytest.approx(-32.408239, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", [*RELEASED_HEADS, "nce-bigram"])
+def test_third_releases_head_states_load(third, name):
+    tensors, head = load_file("v3/heads.safetensors"), build_head(name.partition("-")[0], 2, np.ones(12))
+    head.load_state_dict({key.partition("/")[2]: value for key, value in tensors.items() if key.startswith(f"{name}/")})
+    found = head.log_probs(torch.ones(1, 2), context=torch.ones(1, 4, dtype=torch.long))
+    torch.testing.assert_close(found, tensors[f"expected/{name}"])
 
 
 def test_sharded_stream_of_two_ranks_goes_on_without_losing_or_repeating_a_token(cli):

@@ -20,8 +20,8 @@ from lmtrain.errors import InputError
 from lmtrain.files import write_text
 from lmtrain.storage.background import BackgroundWriter
 from lmtrain.storage.checkpoint import checkpoint_path, checkpoints_in, newest_checkpoint
-from lmtrain.storage.retention import prune, repair
-from lmtrain.storage.run import write_facts
+from lmtrain.storage.retention import adopt_best, prune, repair
+from lmtrain.storage.run import require_own_folder, write_facts
 from lmtrain.training.checkpoint_io import AtomicCheckpointIO, InBackground
 from lmtrain.training.loggers.jsonl import drop_rows_after, validation_losses
 from lmtrain.training.schedule import Progress
@@ -40,8 +40,7 @@ class RunFolder(Checkpoint):
         self._saved: tuple[int, bool] | None = None  # the last checkpoint's step, and whether it awaited a validation
         self._saved_at, self._writer, self._is_writing = time.monotonic(), BackgroundWriter(), False
         self._best: tuple[float, int | None] = math.inf, None  # the loss and the step that `best.ckpt` stands for
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"run.dir: {self.path} is a file, not a folder")
+        require_own_folder(self.path)
 
     def latest(self) -> Path | None:
         """The newest checkpoint that is whole, to pass as `ckpt_path`. None if the run has none yet."""
@@ -59,6 +58,7 @@ class RunFolder(Checkpoint):
             self._lock = lock
         if (self.path / "config.yaml").exists():
             require_same_run(load_config(str(self.path / "config.yaml")), self._config, self.path)
+        adopt_best(self.path)
 
     def unlock(self) -> None:
         if self._lock is not None:
@@ -138,11 +138,11 @@ class RunFolder(Checkpoint):
         later = [path for number, path in checkpoints_in(self.path).items() if number > step]
         if later and (latest := self.latest()) in later:
             raise InputError(f"{latest} is ahead of this run: pass ckpt_path=folder.latest(), or change run.dir")
+        write_facts(self.path, prepared, module.model.parameter_count())  # first, since it marks the folder as a run's
         self.repair(module.progress)
         config = yaml.safe_dump(self._config.to_dict(), sort_keys=False, allow_unicode=True)
         write_text(self.path / "config.yaml", config)
         write_text(self.path / "vocab.json", prepared.vocabulary.to_json())
-        write_facts(self.path, prepared, module.model.parameter_count())
 
 
 def _progress(trainer: Trainer) -> Progress:
