@@ -6,10 +6,13 @@ from pathlib import Path
 from lmtrain.cli.arguments import Commands, add_encoding, add_unknown_policy, finite, natural, positive
 from lmtrain.config.data import typed
 from lmtrain.errors import InputError
+from lmtrain.files import check_output
 
 _FLAGS = {"network": "--network-weight", "ngram": "--ngram-weight", "words": "--word-penalty"}
+_PRUNING = ("history", "beam", "hypotheses")
 _FOR_LISTS = ("acoustic", "ngram_costs", "unnormalised")
-_FOR_LATTICES = ("words", "non_word", "history", "beam", "hypotheses", "lattice_out", "nbest_out", "nbest_size")
+_FOR_LATTICES = ("words", *_PRUNING, "lattice_out")
+_LONGEST_HISTORY = 100
 
 
 def add_parser(commands: Commands) -> None:
@@ -22,28 +25,28 @@ def add_parser(commands: Commands) -> None:
     ngram = parser.add_mutually_exclusive_group()
     ngram.add_argument("--ngram", metavar="ARPA", help="an n-gram model that scores the hypotheses too")
     ngram.add_argument("--ngram-costs", type=Path, metavar="FILE", help="or the first pass's, as 'UTTERANCE-N cost'")
-    parser.add_argument("--references", type=Path, metavar="FILE", help="lines of 'UTTERANCE words': report errors")
+    parser.add_argument("--references", type=Path, metavar="FILE", help="'UTTERANCE words', or trn: report errors")
     for name, flag in _FLAGS.items():
         default = 0 if name == "words" else 1
         parser.add_argument(flag, dest=f"{name}_weight", type=finite, metavar="X", help=f"else tuned, else {default}")
     add_encoding(parser, "of the hypotheses, costs and references (default: utf-8)")
     add_unknown_policy(parser)
     parser.add_argument("--unnormalised", action="store_true", help="an nce model's raw scores: fast, and inexact")
+    parser.add_argument("--non-word", type=typed, action="append", metavar="LABEL", help="not scored; may repeat")
+    parser.add_argument("--nbest-out", type=Path, metavar="DIR", help="a new folder for n-best lists and their costs")
+    parser.add_argument("--nbest-size", type=positive, default=100, metavar="N", help="most in a list (default: 100)")
     lattices = parser.add_argument_group(
         "lattices", "Without --ngram, --ngram-weight weighs their own language scores."
     )
     lattices.add_argument("--lattice", choices=("kaldi", "slf"), help="the files' format")
     lattices.add_argument("--words", type=Path, metavar="FILE", help="Kaldi's words.txt (default: the one beside FILE)")
-    lattices.add_argument("--non-word", type=typed, action="append", metavar="LABEL", help="not scored; may repeat")
     lattices.add_argument(
         "--history", type=natural, metavar="N", help="words that must agree to recombine (default: 4)"
     )
     lattices.add_argument("--beam", type=_beam, metavar="NATS", help="of the language model, or inf (default: 8)")
     lattices.add_argument("--hypotheses", type=positive, metavar="N", help="most at a node (default: 16)")
     lattices.add_argument("--lattice-out", type=Path, metavar="PATH", help="a Kaldi archive, or a new folder for SLF")
-    lattices.add_argument("--nbest-out", type=Path, metavar="DIR", help="a new folder for n-best lists and their costs")
-    lattices.add_argument("--nbest-size", type=positive, metavar="N", help="most in each list (default: 100)")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, oov="unk")
 
 
 def _beam(text: str) -> float:
@@ -52,55 +55,62 @@ def _beam(text: str) -> float:
     return float(text)
 
 
-def run(args: argparse.Namespace) -> None:
+def _given(args: argparse.Namespace, name: str) -> bool:
+    return getattr(args, name) is not None and getattr(args, name) is not False
+
+
+def _inputs(args: argparse.Namespace) -> list[Path | str | None]:
+    """Every file that the command may read."""
+    beside = [path.with_name("words.txt") for path in args.files] if args.lattice == "kaldi" else []
+    return [args.model, *args.files, args.words, *beside, args.references, args.ngram, args.acoustic, args.ngram_costs]
+
+
+def _check(args: argparse.Namespace) -> None:
     for name in _FOR_LISTS if args.lattice else _FOR_LATTICES:
-        if getattr(args, name) is not None and getattr(args, name) is not False:
-            raise InputError(
-                f"--{name.replace('_', '-')} {'is not for lattices' if args.lattice else 'needs --lattice'}"
-            )
-    if args.lattice:
-        from lmtrain.cli import rescore_lattices
-
-        rescore_lattices.run(args, _FLAGS)
-    elif args.files[1:]:
+        if _given(args, name):
+            problem = "is not for lattices" if args.lattice else "needs --lattice"
+            raise InputError(f"--{name.replace('_', '-')} {problem}")
+    if args.files[1:] and not args.lattice:
         raise InputError("n-best lists come in one file. For lattices, add --lattice kaldi or --lattice slf")
-    else:
-        _rescore_lists(args)
+    if (args.history or 0) > _LONGEST_HISTORY:
+        raise InputError(f"--history is at most {_LONGEST_HISTORY}")
+    if args.lattice_out and args.nbest_out and args.lattice_out.resolve() == args.nbest_out.resolve():
+        raise InputError(f"--lattice-out and --nbest-out are both {args.nbest_out}: give each its own path")
+    if args.lattice_out and args.lattice == "kaldi":  # the other outputs are folders, which must be new or empty
+        check_output(args.lattice_out)
 
 
-def _rescore_lists(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> None:
+    _check(args)
+
     from lmtrain.console import say
-    from lmtrain.data.splitting import ASCII_FIELD
-    from lmtrain.decoding.nbest import NBest, tune
-    from lmtrain.ngram.files import read_ngram
+    from lmtrain.rescoring.expansion import Pruning
+    from lmtrain.rescoring.job import Job, rescore
     from lmtrain.scoring.lines import UnknownPolicy
-    from lmtrain.scoring.scorers import Network, Ngram, open_scorer
 
-    policy, nbest = UnknownPolicy(args.oov, args.oov_penalty), NBest.read(args.files[0], args.encoding or "utf-8")
-    base = nbest.stored_costs(args.acoustic) if args.acoustic else 0 * nbest.lengths()
-    costs = {"ngram": nbest.stored_costs(args.ngram_costs)} if args.ngram_costs else {}
-    errors = nbest.word_errors(args.references) if args.references else None
-    network = open_scorer(args.model)
-    if args.unnormalised:
-        if not isinstance(network, Network):
-            raise InputError("--unnormalised is for an nce model, not for an n-gram model")
-        network.use_raw_scores()
-    if args.ngram:
-        costs["ngram"] = nbest.model_costs(Ngram(read_ngram(args.ngram, say)), policy)
-    costs = {"network": nbest.model_costs(network, policy), **costs, "words": nbest.lengths()}
-
-    given = {name: weight for name in costs if (weight := getattr(args, f"{name}_weight")) is not None}
-    is_tuned = errors is not None and len(given) < len(costs)
-    weights = {name: given.get(name, float(name != "words")) for name in costs}
-    if errors is not None and is_tuned:
-        weights = tune(nbest, base, costs, given, errors.of_hypotheses)
-    chosen = nbest.cheapest(base + sum(weights[name] * cost for name, cost in costs.items()))
-    for utterance, index in zip(nbest.utterances, chosen, strict=True):
-        print(utterance, *ASCII_FIELD.findall(nbest.texts[index]))
-
-    flags = " ".join(f"{_FLAGS[name]}={weight:.6g}" for name, weight in weights.items())
-    say(f"weights{' tuned on these references' * is_tuned}: {flags}")
-    if errors is not None:
-        choices = {"before": nbest.start[:-1], "after": chosen, "oracle": nbest.cheapest(errors.of_hypotheses)}
-        rates = ", ".join(f"{name} {errors.rate(each):.2%}" for name, each in choices.items())
-        say(f"word error rate on {errors.words:,} words: {rates}")
+    job = Job(
+        model=args.model,
+        files=args.files,
+        lattice=args.lattice,
+        encoding=args.encoding or "utf-8",
+        words=args.words,
+        acoustic=args.acoustic,
+        ngram=args.ngram,
+        ngram_costs=args.ngram_costs,
+        references=args.references,
+        weights={name: getattr(args, f"{name}_weight") for name in _FLAGS if _given(args, f"{name}_weight")},
+        non_words=args.non_word or [],
+        policy=UnknownPolicy(args.oov, args.oov_penalty),
+        pruning=Pruning(**{name: getattr(args, name) for name in _PRUNING if _given(args, name)}),
+        unnormalised=args.unnormalised,
+        lattice_out=args.lattice_out,
+        nbest_out=args.nbest_out,
+        nbest_size=args.nbest_size,
+    )
+    report = rescore(job, lambda utterance, words: print(f"{utterance} {words}".rstrip(" ")))
+    if report.weights:
+        flags = " ".join(f"{_FLAGS[name]}={weight:.6g}" for name, weight in report.weights.items())
+        say(f"weights{' tuned on these references' * report.is_tuned}: {flags}")
+    if report.errors:
+        rates = ", ".join(f"{name} {count / report.words:.2%}" for name, count in report.errors.items())
+        say(f"word error rate on {report.words:,} words: {rates}")

@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import jiwer
 import numpy as np
@@ -8,6 +9,7 @@ from toy import toy_text
 
 import lmtrain
 from lmtrain.bench.speech.ctc import BLANK, SPACE, Search, kenlm
+from lmtrain.errors import InputError
 
 LETTERS = {letter: index for index, letter in enumerate([BLANK, SPACE, *"abcdef0123456789"])}
 WORDS = sorted(set(toy_text(400).split()))
@@ -44,3 +46,60 @@ def test_scores_are_in_log10_and_kept_by_prefix(fit):
         assert language.score(before, WORDS.index(word))[0] is state
         total += score
     assert (total + language.finish(state)[1]) * math.log(10) == pytest.approx(model.score(SAID[:1])[0], abs=1e-4)
+
+
+def ngram(cli, text, *keys):
+    Path("text.txt").write_text(text)
+    cli("ngram", "text.txt", *keys, "--order", 3, "--out", "m.ngram")
+    return lmtrain.load("m.ngram")
+
+
+def log_prob(model, labels, heard):
+    language = model.flashlight(labels)
+    state, total = language.start(False), 0
+    for label in heard:
+        state, score = language.score(state, labels.index(label))
+        total += score
+    return (total + language.finish(state)[1]) * math.log(10)
+
+
+@pytest.mark.parametrize(("trained", "labelled"), [(str.lower, str.upper), (str.upper, str.lower)])
+@pytest.mark.parametrize("split", ["whitespace", "characters"])
+def test_labels_take_the_models_case(cli, trained, labelled, split):
+    model = ngram(cli, trained(toy_text(200)), f"vocab.split={split}")
+    found = log_prob(model, [*map(labelled, WORDS), "<sil>", "<unk>"], ["<sil>", *labelled(SAID[0]).split()])
+    assert found == pytest.approx(model.score([trained(SAID[0])])[0], abs=1e-4)
+
+
+@pytest.mark.parametrize("space", ["|", "▁", "<space>", " "])
+def test_a_character_model_reads_letters_as_running_text(cli, space):
+    model = ngram(cli, toy_text(200), "vocab.split=characters")
+    labels = ["<pad>", "<s>", "<unk>", "[UNK]", space, *"ABCDEF0123456789"]
+    heard = [space, "A", "0", space, space, "B", "<pad>", "1", space]
+    assert log_prob(model, labels, heard) == pytest.approx(model.score(["a0 b1"])[0], abs=1e-4)
+
+
+def test_a_character_model_reads_pieces_and_unspaced_letters(cli):
+    model = ngram(cli, toy_text(200), "vocab.split=characters")
+    pieces = ["▁a0", "▁b", "1"]
+    assert log_prob(model, pieces, pieces) == pytest.approx(model.score(["a0 b1"])[0], abs=1e-4)
+    assert log_prob(model, ["a", "0"], "a0") == pytest.approx(model.score(["a0"])[0], abs=1e-4)
+
+
+def test_a_model_whose_words_are_the_letters_scores_the_bar(cli):
+    model = ngram(cli, "".join(" ".join(line.replace(" ", "|")) + "\n" for line in SAID))
+    assert log_prob(model, list(LETTERS), "a0|b1") == pytest.approx(model.score(["a 0 | b 1"])[0], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("keys", "labels", "message"),
+    [
+        ([], list(LETTERS), "doesn't read characters"),
+        (["vocab.learn=bpe", "vocab.max_size=300"], list(LETTERS), "doesn't read characters"),
+        ([], ["▁a0", "▁b", "1"], "doesn't read characters"),
+        ([], ["<unk>", "eins", "zwei"], "knows none of the decoder's labels, such as 'eins'"),
+    ],
+)
+def test_labels_that_the_model_cant_read_are_refused(cli, keys, labels, message):
+    with pytest.raises(InputError, match=message):
+        ngram(cli, toy_text(200) + "a bad cab faded\n" * 50, *keys).flashlight(labels)

@@ -20,10 +20,13 @@ import lmtrain
 from lmtrain.bench.speech import audio, ctc
 from lmtrain.bench.timing import best_device, describe_machine
 from lmtrain.decoding.histories import WordScorer
-from lmtrain.lattices import slf
-from lmtrain.lattices.expansion import ACOUSTIC, NETWORK, WORDS, Expander, Pruning
-from lmtrain.lattices.graph import Lattice, Spoken
-from lmtrain.lattices.rescoring import References, Rescored, rescore, tuned
+from lmtrain.decoding.spoken import Spoken
+from lmtrain.rescoring import slf
+from lmtrain.rescoring.expansion import Expander, Pruning
+from lmtrain.rescoring.graph import Lattice
+from lmtrain.rescoring.lattices import LatticeRescorer, RescoredLattice
+from lmtrain.rescoring.references import References
+from lmtrain.rescoring.weights import ACOUSTIC, NETWORK, WORDS
 from lmtrain.scoring.lines import UnknownPolicy
 from lmtrain.scoring.scorers import open_scorer
 from lmtrain.storage.locate import open_model
@@ -70,40 +73,41 @@ def first_pass(args: argparse.Namespace, words: list[str], texts: Splits, speech
 
 def second_pass(args: argparse.Namespace, texts: Splits, speech: Splits) -> None:
     """pocketsphinx writes no language scores, so its trigram's are put in first, off the clock of both methods."""
-    spoken, policy, model = Spoken(), UnknownPolicy(), lmtrain.load(args.model)
-    references = References({f"{split}{i}": text for split in texts for i, text in enumerate(texts[split])}, spoken)
+    spoken, policy, model = Spoken(), UnknownPolicy("unk"), lmtrain.load(args.model)
+    said = {f"{split}{i}": text for split in texts for i, text in enumerate(texts[split])}
+    references = References(said, {name: name for name in said}, spoken, "the run's text")
     raw: dict[str, list[Lattice]] = {}
     for split in speech:
         paths = [args.out / f"{split}{index}.slf" for index in range(len(speech[split]))]
         audio.write_lattices(speech[split], args.trigram, paths)
         raw[split] = [lattice for path in paths for lattice in slf.read(path, "utf-8")]
     trigram = Expander([WordScorer(open_scorer(str(args.trigram)))], spoken, policy, Pruning(2, args.lattice_beam, 64))
-    first = tuned(trigram, raw["valid"], {}, references)
-    decoded = {split: list(rescore(trigram, raw[split], first)) for split in raw}
+    first = LatticeRescorer(raw["valid"], trigram).tuned({}, references)
+    decoded = {split: list(LatticeRescorer(raw[split], trigram).rescored(first)) for split in raw}
     lattices = {split: [each.lattice() for each in decoded[split]] for split in raw}
     network = Expander([model._words], spoken, policy, Pruning())
-    given = tuned(network, lattices["valid"], {}, references)
+    given = LatticeRescorer(lattices["valid"], network).tuned({}, references)
 
-    def rate(split: str, chosen: list[tuple[int, ...]]) -> str:
-        return f"{jiwer.wer(texts[split], [spoken.text(words) for words in chosen]):.2%}"
+    def rate(split: str, chosen: list[str]) -> str:
+        return f"{jiwer.wer(texts[split], chosen):.2%}"
 
-    def from_lists(lists: list[list[Any]]) -> list[tuple[int, ...]]:
-        scores, chosen = iter(model.score([spoken.text(words) for each in lists for words, _ in each])), []
+    def from_lists(lists: list[list[Any]]) -> list[str]:
+        scores, chosen = iter(model.score([text for each in lists for text, _ in each])), []
         for each in lists:
             costs = np.array([costs for _, costs in each])  # the trigram was the first pass's "network"
             totals = costs[:, ACOUSTIC] + given["ngram"] * costs[:, NETWORK] + given["words"] * costs[:, WORDS]
-            chosen.append(each[np.argmin(totals - given["network"] * np.fromiter(scores, float, len(each)))].words)
+            chosen.append(each[np.argmin(totals - given["network"] * np.fromiter(scores, float, len(each)))].text)
         return chosen
 
-    def from_lattices(split: str, pruning: Pruning) -> list[tuple[int, ...]]:
+    def from_lattices(split: str, pruning: Pruning) -> list[str]:
         expander = Expander([model._words], spoken, policy, pruning)
-        return [each.best().words for each in rescore(expander, lattices[split], given)]
+        return [each.best().text for each in LatticeRescorer(lattices[split], expander).rescored(given)]
 
     print(f"first pass {first}, second {given}")
     for split in decoded:
         oracle = sum(map(references.oracle_errors, lattices[split])) / sum(len(text.split()) for text in texts[split])
         arcs = np.mean([len(each.source) for each in lattices[split]])
-        alone = rate(split, [each.best().words for each in decoded[split]])
+        alone = rate(split, [each.best().text for each in decoded[split]])
         print(f"{split}: {arcs:,.0f} arcs a lattice, oracle {oracle:.2%}, trigram {alone}")
         for size in (10, 100, 1000):
             lists, listing = _timed(partial(_lists, decoded[split], size))
@@ -115,7 +119,7 @@ def second_pass(args: argparse.Namespace, texts: Splits, speech: Splits) -> None
             print(f"| lattices, beam {beam} | {rate(split, chosen)} | {seconds:.2f} |", flush=True)
     for copies in (1, 4, 16):
         long = _end_to_end(lattices["test"][:10] * copies)
-        seconds = _timed(partial(list, rescore(network, [long], given)))[1]
+        seconds = _timed(partial(list, LatticeRescorer([long], network).rescored(given)))[1]
         print(f"one lattice of {len(long.source):,} arcs: {seconds:.2f} s")
 
 
@@ -134,7 +138,7 @@ def _end_to_end(lattices: list[Lattice]) -> Lattice:
     )
 
 
-def _lists(decoded: list[Rescored], size: int) -> list[list[Any]]:
+def _lists(decoded: list[RescoredLattice], size: int) -> list[list[Any]]:
     return [each.nbest(size) for each in decoded]
 
 

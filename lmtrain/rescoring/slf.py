@@ -3,20 +3,24 @@
 import math
 import re
 from collections.abc import Iterator
-from itertools import chain
+from dataclasses import replace
 from pathlib import Path
 
-from lmtrain.data.lines import line_blocks
+import numpy as np
+
 from lmtrain.files import COMPRESSIONS
-from lmtrain.lattices.graph import END, Arc, Draft, Lattice
+from lmtrain.rescoring.graph import END, Arc, Draft, Lattice
+from lmtrain.rescoring.tables import numbered_lines
 
 _BEFORE = -2  # a node before the first, which may hold a word
 # Recognisers leave words such as 'em unquoted, so a quote counts only if its partner ends the field.
 _FIELD = re.compile(r"""(\w+)=("(?:\\.|[^"\\])*"(?!\S)|'(?:\\.|[^'\\ \t])+'(?!\S)|(?:\\.|[^ \t])*)|(#.*)|([^ \t]+)""")
 _ESCAPE = re.compile(r"((?:\\[0-3][0-7]{2})+)|\\(.)")
 _SHORT = {"UTTERANCE": "U", "NODES": "N", "LINKS": "L", "WORD": "W", "START": "S", "END": "E", "time": "t"}
-_SHORT |= {"acoustic": "a", "language": "l", "ngram": "n", "var": "v", "div": "d"}
-_REWRITTEN = ("I", "J", "S", "E", "a", "l", "n", "p")  # a posterior would be out of date
+_SHORT |= {"acoustic": "a", "language": "l", "ngram": "n", "var": "v", "div": "d", "SUBLAT": "S"}
+_REWRITTEN = ("I", "J", "S", "E", "a", "l", "n", "r", "p")  # a posterior would be out of date
+_SENTENCE_EDGE = re.compile(r"</?s>|!?sent[-_](start|end)|!enter|!exit|sil[BE]", re.IGNORECASE)
+_WORD_FIELD = re.compile(r"(?<![^\t])W=[^\t]*")
 
 
 class _Reader:
@@ -26,16 +30,22 @@ class _Reader:
         self._words: dict[int, str] = {}
 
     def add(self, fields: dict[str, str], line: int) -> None:
-        draft, note = self.draft, "\t".join(f"{key}={value}" for key, value in fields.items() if key not in _REWRITTEN)
+        draft = self.draft
+        if "t" in fields and "tscale" in self._header:
+            fields["t"] = f"{draft.number(fields['t'], line) * self._scale('tscale'):.9g}"
+        note = "\t".join(f"{key}={value}" for key, value in fields.items() if key not in _REWRITTEN)
         if "J" in fields:
             if not ("S" in fields and "E" in fields):
                 raise draft.error(line, "a link needs S= and E=")
             ends = draft.node(fields["S"], line), draft.node(fields["E"], line)
-            costs = self._cost(fields.get("a"), line), self._cost(fields.get("l", fields.get("n")), line)
-            draft.add(Arc(*ends, self._text(fields.get("W", "")), *costs, note, line))
+            acoustic = self._scale("acscale") * self._cost(fields.get("a"), line)
+            if "r" in fields:  # the pronunciation's, which no language model replaces
+                acoustic += self._scale("prscale") * self._cost(fields["r"], line)
+            language = self._cost(fields.get("l", fields.get("n")), line)
+            draft.add(Arc(*ends, self._text(fields.get("W", "")), acoustic, language, note, line))
+        elif "S" in fields or ("I" in fields and "L" in fields):
+            raise draft.error(line, "sub-lattices can't be read: expand them first")
         elif "I" in fields:
-            if "L" in fields:
-                raise draft.error(line, "sub-lattices can't be read: expand them first")
             if (node := draft.node(fields["I"], line)) in draft.nodes:
                 raise draft.error(line, f"node {node} is declared twice")
             draft.nodes[node], self._words[node] = note, self._text(fields.get("W", ""))
@@ -70,6 +80,9 @@ class _Reader:
             raise self.draft.error(self._header[key][1], f"node {node} is missing")
         return [node]
 
+    def _scale(self, key: str) -> float:
+        return self.draft.number(*self._header[key]) if key in self._header else 1.0
+
     def _nats(self) -> float:
         """In a unit of the scores, or 0 if they are probabilities."""
         if "base" not in self._header:
@@ -100,7 +113,7 @@ class _Reader:
 def read(path: Path, encoding: str) -> Iterator[Lattice]:
     """A file may hold several lattices, each with its header."""
     reader = _Reader(path, 1, encoding)
-    for number, line in enumerate(chain.from_iterable(line_blocks(path, encoding)), 1):
+    for number, line in numbered_lines(path, encoding):
         found = _FIELD.findall(line)
         if line.strip() != "." and (stray := next((each[3] for each in found if each[3]), None)):
             raise reader.draft.error(number, f"expected name=value, not {stray[:40]!r}")
@@ -116,7 +129,10 @@ def _stem(path: Path) -> str:
     return Path(path.stem).stem if path.suffix.lower()[1:] in COMPRESSIONS else path.stem
 
 
-def written(lattice: Lattice) -> str:
+def written(lattice: Lattice, is_word: np.ndarray) -> str:
+    """`is_word` is [arcs]. Times are in seconds, and acoustic scores are scaled."""
+    if lattice.penalty:
+        lattice = _with_null_silence(lattice, is_word)
     name, last = re.sub(r"""(["'\\#])""", r"\\\1", lattice.name), len(lattice.levels) - 1
     lines = [
         "VERSION=1.0",
@@ -135,3 +151,15 @@ def written(lattice: Lattice) -> str:
         rest = note if note or has_node_words else "W=!NULL"
         lines.append(f"J={index}\tS={source}\tE={target}\ta={-acoustic:.9g}\tl={-language:.9g}\t{rest}".rstrip("\t"))
     return "\n".join(lines) + "\n"
+
+
+def _with_null_silence(lattice: Lattice, is_word: np.ndarray) -> Lattice:
+    """HTK charges `wdpenalty` on every label but !NULL. A sentence's edges are on all paths, so they can stay."""
+    notes, node_notes = list(lattice.notes), list(lattice.node_notes)
+    for arc in np.flatnonzero(~is_word):
+        if not _SENTENCE_EDGE.fullmatch(lattice.labels[arc]):
+            notes[arc], is_on_link = _WORD_FIELD.subn("W=!NULL", notes[arc])
+            if not is_on_link:
+                node = lattice.target[arc]
+                node_notes[node] = _WORD_FIELD.sub("W=!NULL", node_notes[node])
+    return replace(lattice, notes=notes, node_notes=node_notes)

@@ -19,13 +19,14 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from lmtrain.decoding.histories import Scored, WordScorer
+from lmtrain.decoding.spoken import Spoken
 from lmtrain.errors import InputError
-from lmtrain.lattices.graph import Lattice, Spoken
-from lmtrain.lattices.paths import costs_to_end, followed
+from lmtrain.rescoring.graph import Lattice
+from lmtrain.rescoring.paths import costs_to_end, followed
+from lmtrain.rescoring.weights import ACOUSTIC, NETWORK, NGRAM, WORDS
 from lmtrain.scoring.lines import UnknownPolicy
 
 MOST_EXPANDED_ARCS = 10_000_000  # in one lattice
-ACOUSTIC, NETWORK, NGRAM, WORDS = range(4)  # the columns of costs and weights
 _SENTENCE_END = -2
 
 Columns = TypeVar("Columns", "_Arcs", "_Arrivals", Scored)

@@ -9,10 +9,11 @@ import pytest
 from toy import toy_text
 
 import lmtrain
-from lmtrain.lattices import expansion, graph, kaldi, slf
-from lmtrain.lattices.expansion import Expander, Pruning
-from lmtrain.lattices.graph import Spoken
-from lmtrain.lattices.rescoring import References, rescore
+from lmtrain.decoding.spoken import Spoken
+from lmtrain.rescoring import expansion, graph, kaldi, slf
+from lmtrain.rescoring.expansion import Expander, Pruning
+from lmtrain.rescoring.lattices import LatticeRescorer
+from lmtrain.rescoring.references import References
 from lmtrain.scoring.lines import UnknownPolicy
 
 LABELS = ["<eps>", "a0", "b0", "b1", "c0", "c0(2)", "d0", "unheard", "!SIL", "[noise]"]
@@ -42,7 +43,7 @@ def exhaustive(model, arcs):
     """Each sentence's least cost, best first."""
     paths, least = all_paths(arcs), {}
     texts = [" ".join(" ".join(SPOKEN.get(arc[2], arc[2]) for arc in path).split()) for path in paths]
-    for path, text, log_prob in zip(paths, texts, model.score(texts), strict=True):
+    for path, text, log_prob in zip(paths, texts, model.score(texts, oov="unk"), strict=True):
         cost = sum(0.5 * arc[3] + arc[4] for arc in path) - 1.5 * log_prob - 0.7 * len(text.split())
         least[text] = min(cost, least.get(text, math.inf))
     return dict(sorted(least.items(), key=lambda pair: pair[1]))
@@ -71,7 +72,7 @@ def write(form, lattices):
 def read(form, path="in.lat"):
     if form == "slf":
         return list(slf.read(Path(path), "utf-8"))
-    return list(kaldi.read(Path(path), "utf-8", kaldi.read_words(Path("words.txt"), "utf-8")))
+    return list(kaldi.read(Path(path), "utf-8", lambda: kaldi.read_words(Path("words.txt"), "utf-8")))
 
 
 def answers(result):
@@ -92,26 +93,21 @@ def test_without_pruning_it_is_an_exhaustive_search(fit, form, keys):
     fit("trainer.max_steps=20", *keys)
     model, lattices, spoken = lmtrain.load("run"), {f"u{seed}": random_arcs(seed) for seed in range(60)}, Spoken()
     write(form, lattices)
-    references = References(dict.fromkeys(lattices, "a0 b0 c0"), spoken)
-    exact = Expander([model._words], spoken, UnknownPolicy(), Pruning(20, math.inf, 10**6))
-    for arcs, result in zip(lattices.values(), rescore(exact, read(form), WEIGHTS), strict=True):
+    references = References(dict.fromkeys(lattices, "a0 b0 c0"), {name: name for name in lattices}, spoken, "said")
+    exact = Expander([model._words], spoken, UnknownPolicy("unk"), Pruning(20, math.inf, 10**6))
+    for arcs, result in zip(lattices.values(), LatticeRescorer(read(form), exact).rescored(WEIGHTS), strict=True):
         expected, found = exhaustive(model, arcs), result.nbest(10**6)
-        assert spoken.text(result.best().words) == next(iter(expected))
-        assert {spoken.text(words): costs @ result.weights for words, costs in found} == pytest.approx(
-            expected, abs=1e-3
-        )
+        assert result.best().text == next(iter(expected))
+        assert {text: costs @ result.weights for text, costs in found} == pytest.approx(expected, abs=1e-3)
         assert [costs @ result.weights for _, costs in found] == pytest.approx(list(expected.values()), abs=1e-3)
         oracle = min(jiwer.wer("a0 b0 c0", text) for text in expected)
         assert references.oracle_errors(result.expanded.lattice) == round(3 * oracle)
     for pruning in (Pruning(0, 0, 1), Pruning(1, 2, 2)):  # a path always survives, with its true cost
-        for arcs, result in zip(
-            lattices.values(),
-            rescore(Expander([model._words], spoken, UnknownPolicy(), pruning), read(form), WEIGHTS),
-            strict=True,
-        ):
-            words, costs = result.best()
-            assert costs[expansion.NETWORK] == pytest.approx(-model.score([spoken.text(words)])[0], abs=1e-3)
-            assert spoken.text(words) in exhaustive(model, arcs)
+        rescorer = LatticeRescorer(read(form), Expander([model._words], spoken, UnknownPolicy("unk"), pruning))
+        for arcs, result in zip(lattices.values(), rescorer.rescored(WEIGHTS), strict=True):
+            text, costs = result.best()
+            assert costs[expansion.NETWORK] == pytest.approx(-model.score([text], oov="unk")[0], abs=1e-3)
+            assert text in exhaustive(model, arcs)
 
 
 def test_recombining_at_an_ngrams_order_loses_nothing(cli, arpa):
@@ -188,6 +184,7 @@ def test_kaldis_other_forms():
         ("slf", "I=0\nJ=0 S=0 E=1\n", "line 2: node 1 is missing"),
         ("slf", "N=2 L=2\nI=0\nI=1\nJ=0 S=0 E=1\n", "line 1: the header counts 2 links, but there are 1"),
         ("slf", "start=1 end=0\nI=0\nI=1\nJ=0 S=0 E=1\n", "line 1: no path leads"),
+        ("slf", "SUBLAT=digit\nI=0\n.\n", "line 1: sub-lattices can't be read"),
         ("slf", "u\n0 1 1\n", "line 1: expected name=value"),
     ],
 )

@@ -1,9 +1,7 @@
 """A lattice as arrays, whatever its file's format."""
 
 import math
-import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -14,10 +12,6 @@ from lmtrain.errors import InputError
 
 MOST_ARCS = 2_000_000
 END = -1  # the node that all final states lead to
-
-# Epsilons, sentence marks, silence, noises and Kaldi's disambiguation symbols.
-_NON_WORD = re.compile(r"![A-Z_]+|!(?i:null|sil|sent_start|sent_end)|<(?!(?i:unk)>).+>|\[.+\]|\+\+.+\+\+|#\d+|SIL|")
-_VARIANT = re.compile(r"(?<=.)\(\d+\)$")
 
 
 class Arc(NamedTuple):
@@ -135,30 +129,3 @@ class Draft:
                     order.append(node := stack.pop()[0])
                     is_done[node] = True
         return order[::-1]
-
-
-class Spoken(dict[str, int]):
-    """Numbers the words that labels stand for. A label that is no word gets -1."""
-
-    def __init__(self, non_words: Collection[str] = ()) -> None:
-        self.words: list[str] = []
-        self._non_words, self._ids = set(non_words), dict[str, int]()
-
-    def __missing__(self, label: str) -> int:
-        word = _VARIANT.sub("", label)
-        if word in self._non_words or _NON_WORD.fullmatch(word):
-            self[label] = -1
-        else:
-            self[label] = self.of_word(word)
-        return self[label]
-
-    def of_word(self, word: str) -> int:
-        if self._ids.setdefault(word, len(self.words)) == len(self.words):
-            self.words.append(word)
-        return self._ids[word]
-
-    def ids(self, labels: Iterable[str]) -> np.ndarray:
-        return np.fromiter(map(self.__getitem__, labels), np.int64)
-
-    def text(self, ids: Iterable[int]) -> str:
-        return " ".join(self.words[index] for index in ids if index >= 0)

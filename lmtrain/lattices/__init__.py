@@ -1,1 +1,0 @@
-"""Reading, rescoring and writing the word lattices of speech recognisers."""

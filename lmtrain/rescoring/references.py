@@ -1,0 +1,82 @@
+"""What was really said, and the word errors against it."""
+
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+
+from lmtrain.console import say
+from lmtrain.decoding.spoken import Spoken
+from lmtrain.errors import InputError
+from lmtrain.rescoring.graph import Lattice
+from lmtrain.rescoring.paths import fewest_errors
+from lmtrain.rescoring.tables import Row, by_id, read_rows, require_all, some
+
+_TRN = re.compile(r"(.*\s)?\(([^()\s]+)\)")
+_ALTERNATIVES = re.compile(r"\{[^{}]* / [^{}]*\}")
+
+
+def read_references(path: Path, encoding: str, utterances: Sequence[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """Each reference's text, and the id of each utterance's reference. The file is Kaldi's text or sclite's trn."""
+    rows = read_rows(path, encoding)
+    if rows[0].name == "#!MLF!#":
+        raise InputError(f"{path} is an HTK master label file: write a line of 'UTTERANCE words' for each utterance")
+    rows = _as_trn(rows, set(utterances)) or rows
+    for row in rows:
+        if _ALTERNATIVES.search(row.text):
+            raise InputError(f"{path}, line {row.line}: sclite's {{ a / b }} can't be read: keep one alternative")
+    texts = {name: row.text for name, row in by_id(rows, path).items()}
+    owners: dict[str, str] = {}
+    for utterance in utterances:
+        file = PureWindowsPath(utterance)  # HTK names an utterance by its feature file. This takes either slash.
+        name = next((each for each in (utterance, file.name, file.stem) if each in texts), utterance)
+        if owners.setdefault(name, utterance) != utterance:
+            raise InputError(f"{path}: {name!r} fits both {owners[name]!r} and {utterance!r}. Use these whole ids")
+    require_all(owners, texts, path, "reference")
+    return texts, {utterance: name for name, utterance in owners.items()}
+
+
+def _as_trn(rows: list[Row], utterances: Collection[str]) -> list[Row]:
+    """The rows with their ids in front if they are all `words (id)`, or else none."""
+    found = []
+    for row in rows:
+        if match := _TRN.fullmatch(f"{row.name} {row.text}".rstrip()):
+            found.append(Row(row.line, match[2], match[1] or ""))
+        elif not row.name.startswith(";;"):  # a comment
+            return []
+    return [] if all(row.name in utterances for row in rows) else found
+
+
+class References:
+    def __init__(self, texts: dict[str, str], ids: dict[str, str], spoken: Spoken, origin: object) -> None:
+        """`texts` and `ids` are as `read_references` gives them."""
+        self.ids = ids
+        self._spoken = spoken
+        self._numbers: dict[str, int] = {}
+        said = {name: self._numbered(spoken.cleaned(text).split()) for name, text in texts.items()}
+        self.words = sum(map(len, said.values()))
+        if not self.words:
+            raise InputError(f"the references in {origin} hold no words")
+        self._said = {utterance: said.pop(name) for utterance, name in ids.items()}
+        self.unanswered = sum(map(len, said.values()))
+        if said:
+            say(
+                f"warning: the input has no hypothesis for {some(list(said))}. "
+                f"The {self.unanswered:,} reference words count as deletions"
+            )
+
+    def errors(self, utterance: str, text: str) -> int:
+        words = self._numbered(text.split())
+        if not len(words):
+            return len(self._said[utterance])
+        nodes = np.arange(len(words) + 1)
+        return fewest_errors(nodes[:-1], nodes[1:], words, self._said[utterance])
+
+    def oracle_errors(self, lattice: Lattice) -> int:
+        ids, places = np.unique(self._spoken.ids(lattice.labels), return_inverse=True)
+        words = np.where(ids < 0, -1, self._numbered([self._spoken.text([each]) for each in ids.tolist()]))
+        return fewest_errors(lattice.source, lattice.target, words[places], self._said[lattice.name])
+
+    def _numbered(self, words: list[str]) -> np.ndarray:
+        return np.array([self._numbers.setdefault(word, len(self._numbers)) for word in words], np.int64)
