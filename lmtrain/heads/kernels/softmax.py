@@ -1,6 +1,6 @@
 """Softmax cross-entropy over many rows, without ever holding tokens × rows logits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -40,22 +40,37 @@ def all_logits(hidden: Tensor, weight: Tensor, bias: Tensor, features: Features 
     return plain if features is None else plain + features.of_range(0, len(weight))
 
 
-def log_normaliser(
-    hidden: Tensor, weight: Tensor, bias: Tensor, extra: Callable[[slice, slice], Tensor] | None = None
-) -> Tensor:
-    """log Σ exp(logits) [N], not differentiable. `extra(tokens, rows)` is added to each block of logits."""
+@torch.no_grad()
+def log_normaliser(hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """log Σ exp(logits) [N], not differentiable."""
     result = hidden.new_empty(len(hidden))
-    with torch.no_grad():
-        for tokens, row_blocks in tiles(hidden, len(weight)):
-            parts = hidden.new_empty(len(row_blocks), len(hidden[tokens]))
-            for part, rows in zip(parts, row_blocks, strict=True):
-                block = logits(hidden[tokens], weight, bias, rows)
-                if extra is not None:
-                    block += extra(tokens, rows)
-                top = block.amax(1)
-                torch.add(block.sub_(top[:, None]).exp_().sum(1).log_(), top, out=part)
-            result[tokens] = parts.logsumexp(0)
+    for tokens, row_blocks in tiles(hidden, len(weight)):
+        parts = [_consumed_log_sum(logits(hidden[tokens], weight, bias, rows)) for rows in row_blocks]
+        result[tokens] = torch.stack(parts).logsumexp(0)
     return result
+
+
+def _losses(hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor, features: Features | None) -> Tensor:
+    """The target's logit is read from the normaliser's own terms. Rounded in another way, it could exceed their sum."""
+    result = hidden.new_empty(len(hidden))
+    for tokens, row_blocks in tiles(hidden, len(weight)):
+        taken, parts = result[tokens, None], []
+        for rows in row_blocks:
+            block = logits(hidden[tokens], weight, bias, rows)
+            if features is not None:
+                block += features.take(tokens).of_range(rows.start, rows.stop)
+            column = target[tokens, None] - rows.start
+            # The last block that starts at or before a target holds it.
+            taken = block.gather(1, column.clamp(0, block.shape[1] - 1)).where(column >= 0, taken)
+            parts.append(_consumed_log_sum(block))
+        result[tokens] = torch.stack(parts).logsumexp(0) - taken[:, 0]
+    return result
+
+
+def _consumed_log_sum(block: Tensor) -> Tensor:
+    """log Σ exp of each row, computed in the block's own memory."""
+    top = block.amax(1)
+    return block.sub_(top[:, None]).exp_().sum(1).log_() + top
 
 
 def _loss_and_gradients(
@@ -106,14 +121,8 @@ class _TokenLosses(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, _: Tensor | None, target: Tensor, features: Any
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, target)
-        ctx.features, taken = features, (hidden * weight[target]).sum(1) + bias[target]
-        if features is None:
-            return log_normaliser(hidden, weight, bias) - taken
-
-        def extra(tokens: slice, rows: slice) -> Tensor:
-            return features.take(tokens).of_range(rows.start, rows.stop)
-
-        return log_normaliser(hidden, weight, bias, extra) - taken - features.of_targets(target)
+        ctx.features = features
+        return _losses(hidden, weight, bias, target, features)
 
     @staticmethod
     @first_order
