@@ -15,6 +15,7 @@ PARTS = ("data", "embedding", "encoder", "head", "optimizer", "framework")
 class Stopwatch(Callback):
     """Every moment goes to one part, so the parts sum to the step. What nothing else claims is the framework's.
 
+    The head's part is all that lies between the encoder and the loss, in both passes, so it includes copying.
     It runs only in `steps`, because on a GPU each reading waits for the device.
     """
 
@@ -25,15 +26,21 @@ class Stopwatch(Callback):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._progress, model = pl_module.progress, pl_module.model
-        for module, part in ((model.embedding, "embedding"), (model.encoder, "encoder"), (model.head, "head")):
-            self._watch(module, part)
-        model.head.register_forward_hook(lambda *_: self._switch("framework"))
+        self._watch(model.embedding, "embedding")
+        self._watch(model.encoder, "encoder")
+        model.encoder.register_forward_hook(lambda *_: self._switch("head"))
         next(model.embedding.parameters()).register_post_accumulate_grad_hook(lambda _: self._switch("framework"))
         trainer.optimizers[0].register_step_post_hook(lambda *_: self._switch("framework"))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         make_batch = trainer.train_dataloader.make_batch
         trainer.train_dataloader.make_batch = lambda *args: self._timed("data", lambda: make_batch(*args))
+
+    def on_before_zero_grad(self, *_: Any) -> None:
+        self._switch("framework")
+
+    def on_before_backward(self, *_: Any) -> None:
+        self._switch("head")
 
     def on_before_optimizer_step(self, *_: Any) -> None:
         self._switch("optimizer")

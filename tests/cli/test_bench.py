@@ -9,6 +9,7 @@ from lmtrain.bench.race.__main__ import main as race
 from lmtrain.bench.race.entries import RACES, Entry, Race
 from lmtrain.bench.race.runners import Result
 from lmtrain.heads import head_names
+from lmtrain.heads.hsm import HierarchicalSoftmax
 
 SMALL = ["--dim", 16, "--tokens", 32, "--seconds", 0, "--json"]
 
@@ -32,6 +33,26 @@ def test_train_reports_both_speeds_and_leaves_no_run(cli, texts, tmp_path):
     assert list(report["milliseconds"]) == ["data", "embedding", "encoder", "head", "optimizer", "framework"]
     assert all(ms > 0 for ms in report["milliseconds"].values())  # each hook fired
     assert not (tmp_path / "run").exists()
+
+
+def test_train_gives_a_head_with_copying_its_time(cli, texts, monkeypatch):
+    """On a clock that moves only inside the head: by 3 ms going forward, and by 4 ms going back."""
+    clock, compute_loss = [1.0], HierarchicalSoftmax.compute_loss
+
+    def spend(seconds):
+        clock[0] += seconds
+
+    def slow_loss(*args):
+        spend(0.003)
+        loss = compute_loss(*args)
+        if loss.requires_grad:
+            loss.register_hook(lambda _: spend(0.004))
+        return loss
+
+    monkeypatch.setattr("lmtrain.bench.stopwatch.now", lambda device: clock[0])
+    monkeypatch.setattr(HierarchicalSoftmax, "compute_loss", slow_loss)
+    parts = cli("bench", "train", *TINY, "head.copy_window=8", "--steps", 5, "--json").json["milliseconds"]
+    assert parts["head"] == pytest.approx(7) == sum(parts.values())
 
 
 def test_a_race_runs_its_entries_once_and_writes_their_table_and_plot(texts, monkeypatch, capsys):
