@@ -10,7 +10,6 @@ Linux only.
 """
 
 import argparse
-import json
 import os
 import random
 import signal
@@ -27,6 +26,7 @@ import torch
 
 from lmtrain.storage.checkpoint import checkpoints_in
 from lmtrain.storage.locate import open_model
+from lmtrain.storage.metrics import read_rows
 
 STEPS_BETWEEN_KILLS = 6
 SETTINGS = (
@@ -111,7 +111,7 @@ def outcome(folder: str) -> tuple[dict[str, torch.Tensor], list[dict[str, Any]]]
     stored = dict(checkpoint.weights)
     for name, state in checkpoint.moments.items():
         stored |= {f"{name}.{moment}": state[moment] for moment in ("exp_avg", "exp_avg_sq")}
-    rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    rows = read_rows(Path(folder))
     measured = ("seconds", "train/tokens_per_s", "train/peak_memory_mb")
     untimed = [{key: value for key, value in row.items() if key not in measured} for row in rows]
     return {name: checkpoint.tensor(value) for name, value in stored.items()}, untimed

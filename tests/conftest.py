@@ -14,6 +14,7 @@ import torch
 from toy import TINY, toy_text
 
 from lmtrain.cli import main
+from lmtrain.numerics.tf32 import true_float32
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -76,4 +77,5 @@ def corpora():
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
 def device(request):
-    return torch.device(request.param)
+    with true_float32():  # cuDNN's default is TF32, which no reference matches
+        yield torch.device(request.param)

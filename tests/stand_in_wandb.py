@@ -16,6 +16,7 @@ class StandInWandb(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.runs = {}  # by id: the lines of each streamed file
         self.exits = []
+        self.preempted = []  # the ids of runs that a sweep would hand out again
         self.answers = threading.Event()  # without it, requests hang
         self.answers.set()
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -55,6 +56,8 @@ class StandInWandb(ThreadingHTTPServer):
         for file, chunk in request.get("files", {}).items():
             lines = self.runs[name].setdefault(file, [])
             lines[chunk["offset"] : chunk["offset"] + len(chunk["content"])] = chunk["content"]
+        if request.get("preempting"):
+            self.preempted.append(name)
         if request.get("complete"):
             self.exits.append(request.get("exitcode", 0))
         return {}

@@ -14,6 +14,7 @@ from lmtrain.bench.workload import Workload
 from lmtrain.config.heads import HEADS
 from lmtrain.console import say
 from lmtrain.heads.hsm import HierarchicalSoftmax
+from lmtrain.numerics.tf32 import tf32
 from lmtrain.optim import RowAdam
 
 
@@ -60,7 +61,8 @@ def bench_heads(
             value.backward()
             optimizer.step()
 
-        milliseconds[label] = 1000 * median_seconds(step, seconds, device)
+        with tf32(allowed=bf16):  # as in `fit`
+            milliseconds[label] = 1000 * median_seconds(step, seconds, device)
         say(f"{label}: {milliseconds[label]:,.2f} ms")
 
     def measure_peer(label: str, peer: nn.Module) -> None:

@@ -1,6 +1,5 @@
 """A real `fit`, beside its encoder alone: the speed that no head could beat."""
 
-import json
 import tempfile
 from dataclasses import dataclass, replace
 
@@ -12,9 +11,10 @@ from lmtrain.building import build_model
 from lmtrain.config.schema import Config
 from lmtrain.distributed.devices import device_for
 from lmtrain.errors import InputError
+from lmtrain.storage.metrics import read_rows
 from lmtrain.training.datamodule import TextDataModule
 from lmtrain.training.fit import fit
-from lmtrain.training.precision import precision_for
+from lmtrain.training.precision import precision_for, training_arithmetic
 
 _WARM_UP_STEPS = 20
 
@@ -51,7 +51,7 @@ def bench_train(config: Config, steps: int) -> TrainReport:
         outcome = fit(replace(config, run=run, trainer=trainer, wandb=wandb), [stopwatch])
         if outcome.signal is not None:
             raise KeyboardInterrupt
-        rows = [json.loads(line) for line in (outcome.folder / "metrics.jsonl").read_text().splitlines()]
+        rows = read_rows(outcome.folder)
     first, last = (next(row for row in rows if row["step"] == step) for step in (_WARM_UP_STEPS, split_steps.start))
     seconds = last["seconds"] - first["seconds"]
     return TrainReport(
@@ -69,7 +69,8 @@ def _encoder_speed(config: Config, device: torch.device, seconds: float) -> floa
     x = torch.randn(batch_size, seq_len + encoder.lookahead_tokens, encoder.dim, device=device, requires_grad=True)
     grad = torch.randn(batch_size, seq_len, encoder.dim, device=device) / (batch_size * seq_len)
     optimizer = torch.optim.Adam([{"params": list(encoder.parameters())}], fused=True)
-    low = {"bf": torch.bfloat16, "16": torch.float16}.get(precision_for(config.trainer.precision, device)[:2])
+    precision = precision_for(config.trainer.precision, device)
+    low = {"bf": torch.bfloat16, "16": torch.float16}.get(precision[:2])
     if config.trainer.compile:
         encoder.compile()
 
@@ -81,4 +82,5 @@ def _encoder_speed(config: Config, device: torch.device, seconds: float) -> floa
         hidden.backward(grad.to(hidden.dtype))
         optimizer.step()
 
-    return batch_size * seq_len / median_seconds(step, seconds, device)
+    with training_arithmetic(precision):
+        return batch_size * seq_len / median_seconds(step, seconds, device)

@@ -1,7 +1,6 @@
 """How a run's processes come to be: from torchrun, from srun, or started here. Nothing here imports torch."""
 
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -102,14 +101,3 @@ def _wait(jobs: list[subprocess.Popen[bytes]]) -> int:
             job.kill()
             job.wait()
     return status if status > 0 else 128 - status
-
-
-def requeue(number: int) -> None:
-    """Asks SLURM to run this job again, unless a person stopped it. `scancel` sends SIGTERM too."""
-    if (job := os.environ.get("SLURM_JOB_ID")) is None or number == signal.SIGINT:
-        return
-    description = subprocess.run(["scontrol", "show", "job", job], capture_output=True, text=True).stdout
-    if re.search(r"JobState=(CANCELLED|COMPLETING|PENDING)|BatchFlag=0", description):
-        return
-    answer = subprocess.run(["scontrol", "requeue", job], capture_output=True, text=True)
-    say(f"could not requeue job {job}: {answer.stderr.strip()}" if answer.returncode else f"requeued job {job}")

@@ -21,7 +21,7 @@ from lmtrain.config.schema import Config, TrainerConfig
 from lmtrain.console import say
 from lmtrain.distributed import ranks
 from lmtrain.distributed.group import process_group
-from lmtrain.distributed.launch import requeue
+from lmtrain.distributed.requeue import requeue
 from lmtrain.errors import TrainingError
 from lmtrain.scoring.evaluate import evaluate, unigram_perplexity
 from lmtrain.scoring.evaluation import Evaluation
@@ -37,7 +37,7 @@ from lmtrain.training.extensions import instantiate, profiler_for
 from lmtrain.training.loggers.jsonl import JsonlLogger
 from lmtrain.training.loggers.wandb import WandbLogger
 from lmtrain.training.module import LanguageModelModule
-from lmtrain.training.precision import precision_for
+from lmtrain.training.precision import precision_for, training_arithmetic
 from lmtrain.training.resuming import saved_progress
 from lmtrain.training.schedule import Limits, Schedule
 from lmtrain.training.strategy import RepeatableDDPStrategy
@@ -177,7 +177,8 @@ def _train(
     """Returns the signal that stopped the run, if any."""
     failed = True
     try:
-        trainer.fit(module, datamodule=module.data, ckpt_path=checkpoint)
+        with training_arithmetic(str(trainer.precision)):
+            trainer.fit(module, datamodule=module.data, ckpt_path=checkpoint)
         if module.progress.validation_due or module.evaluation is None:  # a signal had put off the last validation
             trainer.validate(module, datamodule=module.data, verbose=False)
             folder.save(trainer)
@@ -186,8 +187,7 @@ def _train(
                 wandb.log_best_model()
         failed = False
         return None
-    except Preempted as stop:
-        failed = False
+    except Preempted as stop:  # `Preemption` has ended the W&B run
         return stop.signal
     except SystemExit as error:
         raise error.__context__ or error from None  # Lightning turns a KeyboardInterrupt into exit status 1

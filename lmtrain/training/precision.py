@@ -1,8 +1,11 @@
 """Which precision a run trains in."""
 
+from contextlib import AbstractContextManager
+
 import torch
 
 from lmtrain.config.schema import TrainerConfig
+from lmtrain.numerics.tf32 import describe_tf32, tf32
 
 _FULL_NAMES = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 
@@ -21,6 +24,11 @@ def precision_for(wanted: str, device: torch.device) -> str:
     return _FULL_NAMES.get(wanted, wanted)
 
 
+def training_arithmetic(precision: str) -> AbstractContextManager[None]:
+    """A mixed precision lets what stays in float32, such as an LSTM under bf16, use TF32. `32-true` doesn't."""
+    return tf32(allowed=precision.endswith("-mixed"))
+
+
 def describe_arithmetic(precision: str, device: torch.device, options: TrainerConfig, encoder: str) -> str:
     is_fast = has_fast_bf16(device)
     facts = [f"precision {precision}"]
@@ -28,6 +36,8 @@ def describe_arithmetic(precision: str, device: torch.device, options: TrainerCo
         facts[0] += " (this processor has no bf16 instructions)"
     elif is_fast and precision == "32-true":
         facts[0] += " (trainer.precision=auto would use this processor's bf16 instructions)"
+    if device.type == "cuda":
+        facts.append(describe_tf32())
     if device.type == "cpu":
         facts.append(f"{torch.get_num_threads()} thread(s)")
         if encoder == "lstm" and torch.backends.mkldnn.is_available():

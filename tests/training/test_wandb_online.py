@@ -4,15 +4,20 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import wandb
+from lightning.pytorch.callbacks import LambdaCallback
 from stand_in_wandb import KEY, StandInWandb
 from toy import COMMAND, TINY, assert_same_run, process_tree, run_process, wait_until
 
+from lmtrain import load_config
 from lmtrain.storage.checkpoint import checkpoints_in
-from lmtrain.training.loggers.jsonl import read_rows
+from lmtrain.storage.metrics import read_rows
+from lmtrain.training.fit import fit as fit_config
 
 SETTINGS = ["wandb.mode=auto", "trainer.max_steps=60", "trainer.val_every_steps=20", "checkpoint.every_steps=10"]
 PAUSE = """
@@ -110,6 +115,34 @@ def test_server_gets_each_row_once_through_kills_and_its_own_absence(server, fit
     assert_same_run("run", "unbroken")
     assert list(server.runs) == [Path("run/wandb-id").read_text()] and server.exits[-1] == 0
     assert untimed(server.history()) == untimed(read_rows(Path("unbroken")))
+
+
+def test_offline_parts_sync_into_one_run_and_a_preempted_part_says_so(server, monkeypatch):
+    def interrupt(trainer, *_):
+        if number := {7: signal.SIGTERM, 12: signal.SIGINT}.get(trainer.global_step):
+            time.sleep(1)  # an offline folder is named by the second
+            signal.raise_signal(number)
+
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    config = load_config(None, [*TINY, "wandb.mode=offline", "trainer.max_steps=20"])
+    for _ in range(3):
+        fit_config(config, [LambdaCallback(on_train_batch_end=interrupt)])
+    wandb.teardown()  # or this process would keep the test's settings
+    parts = sorted(Path("run/wandb").glob("offline-run-*"))
+    assert len(parts) == 3
+    subprocess.run([sys.executable, "-m", "wandb", "sync", *parts], check=True, stdin=subprocess.DEVNULL)
+    assert server.history() == read_rows(Path("run"))
+    assert server.exits == [128 + signal.SIGTERM, 128 + signal.SIGINT, 0]
+    assert server.preempted == [Path("run/wandb-id").read_text()]
+
+
+def test_preempted_sweep_trial_is_handed_back(server, monkeypatch):
+    for name, value in {"WANDB_API_KEY": KEY, "WANDB_SWEEP_ID": "sweep", "WANDB_RUN_ID": "trial"}.items():
+        monkeypatch.setenv(name, value)
+    interrupt = LambdaCallback(on_train_batch_end=lambda *_: signal.raise_signal(signal.SIGUSR1))
+    fit_config(load_config(None, [*TINY, "wandb.mode=online"]), [interrupt])
+    wandb.teardown()
+    assert (server.preempted, server.exits) == (["trial"], [128 + signal.SIGUSR1])
 
 
 def test_doctor_asks_the_server_about_the_key(server, monkeypatch):

@@ -1,13 +1,11 @@
 """What a run folder says about its run, and which runs compare."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lmtrain.config.loader import load_config
-from lmtrain.errors import InputError
-from lmtrain.files import read_lines
+from lmtrain.storage.metrics import Row, read_rows
 from lmtrain.storage.run import read_facts
 
 _UNCOMPARED = ("run.dir", "data.cache_dir", "checkpoint.", "wandb.", "trainer.log_every", "trainer.val_every")
@@ -19,7 +17,7 @@ class Run:
     name: str
     config: dict[str, Any]  # by dotted key, without those that can't change the result
     facts: dict[str, Any]
-    rows: list[dict[str, Any]]
+    rows: list[Row]
     test_ppl: float | None = None
 
     def values(self, metric: str) -> list[Any]:
@@ -32,13 +30,7 @@ class Run:
 
 def read_run(folder: Path) -> Run:
     facts = read_facts(folder)
-    rows = []
-    for number, line in enumerate(read_lines(folder / "metrics.jsonl"), 1):
-        try:
-            rows += [dict(json.loads(line))] if line.strip() else []
-        except (ValueError, TypeError) as error:
-            if line.endswith("\n"):  # else a running or killed job's last line
-                raise InputError(f"{folder / 'metrics.jsonl'}, line {number}: not a JSON object") from error
+    rows = read_rows(folder)
     config = load_config(str(folder / "config.yaml")).flat()
     return Run(str(folder), {key: config[key] for key in config if not key.startswith(_UNCOMPARED)}, facts, rows)
 

@@ -12,10 +12,13 @@ from types import FrameType
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from lmtrain.distributed import ranks
 from lmtrain.distributed.launch import STOP_SIGNALS
+from lmtrain.distributed.requeue import requeue
 from lmtrain.training.callbacks.run_folder import RunFolder
+from lmtrain.training.loggers.wandb import WandbLogger
 
 _SAME_KEYPRESS_SECONDS = 1  # one Ctrl-C reaches a rank twice: from the terminal, and through its launcher
 
@@ -32,16 +35,20 @@ class Preemption(Callback):
     """On SIGTERM, SIGUSR1 or Ctrl-C, saves a checkpoint and raises `Preempted`. A due validation runs after resuming.
 
     The checkpoint goes to `path`. Without one, it goes to the Trainer's `RunFolder`, or else to `preempted.ckpt` in
-    its `default_root_dir`.
+    its `default_root_dir`. Where Lightning would have requeued a SLURM job, this does.
     """
 
     def __init__(self, path: str | PathLike[str] | None = None) -> None:
         self._path = path
+        self._signals: list[signal.Signals] = []  # those that it handles
         self._received: dict[int, float] = {}  # the signals to this rank, and when they came
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._received.clear()
-        for number in STOP_SIGNALS:  # Lightning has installed its handlers by now, and puts the old ones back later
+        self._signals = list(STOP_SIGNALS)
+        if (slurm := _requeueing_environment(trainer)) and slurm.requeue_signal:
+            self._signals.append(slurm.requeue_signal)
+        for number in self._signals:  # Lightning has installed its handlers by now, and puts the old ones back later
             signal.signal(number, self._on_signal)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
@@ -57,12 +64,40 @@ class Preemption(Callback):
             raise KeyboardInterrupt  # a second Ctrl-C doesn't wait for the save
 
     def _stop_if_signalled(self, trainer: Trainer) -> None:
-        counts = ranks.sum_numbers([number in self._received for number in STOP_SIGNALS])
+        counts = ranks.sum_numbers([number in self._received for number in self._signals])
         if not any(counts):
             return
+        number = next(number for number, count in zip(self._signals, counts, strict=True) if count)
+        self._save(trainer)
+        with ranks.together():  # launchers kill the first rank's last work as soon as another rank exits
+            for logger in trainer.loggers:
+                if isinstance(logger, WandbLogger):
+                    logger.finish_early(number)
+            if trainer.is_global_zero and _requeueing_environment(trainer):
+                requeue(number)
+        raise Preempted(number)
+
+    def _save(self, trainer: Trainer) -> None:
         folders = [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, RunFolder)]
         if folders and self._path is None:
             folders[0].save(trainer)
-        else:
-            trainer.save_checkpoint(Path(self._path or Path(trainer.default_root_dir, "preempted.ckpt")))
-        raise Preempted(next(number for number, count in zip(STOP_SIGNALS, counts, strict=True) if count))
+            return
+        root = Path(trainer.default_root_dir)
+        path = Path(self._path or root / "preempted.ckpt")
+        trainer.save_checkpoint(path)
+        with ranks.together():
+            if trainer.is_global_zero and _requeueing_environment(trainer):
+                _offer_to_requeued_job(path, root)
+
+
+def _requeueing_environment(trainer: Trainer) -> SLURMEnvironment | None:
+    environment = trainer._accelerator_connector.cluster_environment  # on one device, nothing public holds it
+    return environment if isinstance(environment, SLURMEnvironment) and environment.auto_requeue else None
+
+
+def _offer_to_requeued_job(checkpoint: Path, root: Path) -> None:
+    """Under SLURM, a `fit` without `ckpt_path` continues from the highest `hpc_ckpt_N.ckpt` in the root folder."""
+    numbers = (path.stem.removeprefix("hpc_ckpt_") for path in root.glob("hpc_ckpt_*.ckpt"))
+    highest = max((int(number) for number in numbers if number.isdigit()), default=0)
+    root.mkdir(parents=True, exist_ok=True)
+    (root / f"hpc_ckpt_{highest + 1}.ckpt").symlink_to(checkpoint.resolve())

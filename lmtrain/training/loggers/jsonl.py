@@ -1,6 +1,5 @@
-"""`metrics.jsonl`: one JSON object for each row of metrics."""
+"""Logging to `metrics.jsonl`, and what a resumed run needs from it."""
 
-import json
 import math
 from os import PathLike
 from pathlib import Path
@@ -9,13 +8,9 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lmtrain.errors import TrainingError
-from lmtrain.files import write_text
+from lmtrain.storage.metrics import Row, append_row, keep_rows, read_rows
 from lmtrain.training.schedule import Progress
 
-Row = dict[str, Any]
-
-_FILE = "metrics.jsonl"
 _TYPES = {"tokens": int, "oov": int, "calibrated": bool}  # `log` turns everything into floats
 
 
@@ -37,12 +32,7 @@ class JsonlLogger(Logger):
 
     @rank_zero_only
     def log_metrics(self, metrics: dict[str, float], step: int | None = None) -> None:
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with (self._folder / _FILE).open("a") as file:
-                file.write(json.dumps(as_row(metrics, step)) + "\n")
-        except OSError as error:
-            raise TrainingError(f"cannot write {self._folder / _FILE}: {error}") from error
+        append_row(self._folder, as_row(metrics, step))
 
 
 def as_row(metrics: dict[str, float], step: int | None) -> Row:
@@ -53,12 +43,6 @@ def as_row(metrics: dict[str, float], step: int | None) -> Row:
 
 def is_validation(row: Row) -> bool:
     return any(name.startswith("val/") for name in row)
-
-
-def read_rows(folder: Path) -> list[Row]:
-    """Without a last line that a kill cut short."""
-    lines = (folder / _FILE).read_text().splitlines(keepends=True) if (folder / _FILE).exists() else []
-    return [json.loads(line) for line in lines if line.endswith("}\n")]
 
 
 def validation_loss(row: Row) -> float:
@@ -77,4 +61,4 @@ def drop_rows_after(folder: Path, progress: Progress) -> None:
         is_pending = progress.validation_due and is_validation(row)
         return row["step"] < progress.step or (row["step"] == progress.step and not is_pending)
 
-    write_text(folder / _FILE, "".join(json.dumps(row) + "\n" for row in read_rows(folder) if is_saved(row)))
+    keep_rows(folder, is_saved)

@@ -6,9 +6,11 @@ sends the rows that the server lacks, and holds back those that the server has f
 
 import math
 import os
+import signal
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,8 @@ from lmtrain.errors import InputError
 from lmtrain.files import write_text
 from lmtrain.storage.export import write_export
 from lmtrain.storage.locate import open_model
-from lmtrain.training.loggers.jsonl import Row, as_row, read_rows, validation_loss
+from lmtrain.storage.metrics import Row, read_rows
+from lmtrain.training.loggers.jsonl import as_row, validation_loss
 
 _CONNECT_SECONDS = 30
 _FINISH_SECONDS = 15  # SLURM's SIGKILL comes 30 seconds after its SIGTERM, by default
@@ -32,6 +35,10 @@ _ARTIFACT_SECONDS = 1800
 
 def wandb_mode(requested: str) -> str:
     """Decided before training, because W&B without a key prompts for ever or fails late."""
+    if not is_installed():
+        if requested in ("online", "offline"):
+            raise InputError(f"wandb.mode={requested} needs the package wandb: pip install wandb")
+        return "disabled"
     if requested == "auto" and os.environ.get("WANDB_MODE") in ("offline", "dryrun", "disabled"):
         return os.environ["WANDB_MODE"].replace("dryrun", "offline")
     if requested in ("offline", "disabled"):
@@ -41,6 +48,11 @@ def wandb_mode(requested: str) -> str:
     if requested == "online":
         raise InputError("wandb.mode=online needs a key: run `wandb login` or set WANDB_API_KEY")
     return "offline"
+
+
+def is_installed() -> bool:
+    spec = find_spec("wandb")
+    return spec is not None and spec.has_location  # a folder of W&B's logs would import too
 
 
 def logged_in() -> bool:
@@ -78,7 +90,8 @@ class WandbLogger(Logger):
         """Starts the run. Lightning calls this once `RunFolder` has made the folder ready."""
         if self._run is not None or self._mode == "disabled":
             return
-        rows, self._rows = read_rows(self._folder), 0
+        rows = read_rows(self._folder, report_damage=False)  # `RunFolder` has reported it
+        self._rows = 0
         self._connect(is_new=not rows)
         self._harmlessly(self._catch_up, rows)
 
@@ -98,7 +111,16 @@ class WandbLogger(Logger):
 
     def finish(self, failed: bool = False) -> None:
         """Ends the run. The end of `Trainer.fit` leaves it open, so that `Trainer.test` can log to it too."""
-        self._harmlessly(lambda: self._run.finish(exit_code=int(failed)))
+        self._end(exit_code=int(failed))
+
+    def finish_early(self, signal_number: int) -> None:
+        """Ends a run that a signal stopped. A sweep hands it out again, unless that was Ctrl-C."""
+        if signal_number != signal.SIGINT:
+            self._harmlessly(lambda: self._run.mark_preempting())
+        self._end(exit_code=128 + signal_number)
+
+    def _end(self, exit_code: int) -> None:
+        self._harmlessly(lambda: self._run.finish(exit_code=exit_code))
         self._run = None
 
     def _harmlessly(self, call: Callable[..., None], *args: Any) -> None:
@@ -165,7 +187,7 @@ class WandbLogger(Logger):
                 entity=options.entity,
                 name=options.name or self._folder.resolve().name,
                 id=self._stored_id(),
-                resume="allow" if self._mode == "online" else None,
+                resume="allow",  # offline too, or syncing this part would replace the earlier ones
                 group=options.group,
                 tags=list(dict.fromkeys([config.head.name, config.encoder.name, *marks, *options.tags])),
                 dir=self._folder,
