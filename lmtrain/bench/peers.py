@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 
 import torch
@@ -39,6 +40,12 @@ class CutCrossEntropy(nn.Linear):
         return linear_cross_entropy(hidden.bfloat16(), self.weight.bfloat16(), target)  # it needs 16 bits
 
 
+class Liger(nn.Linear):
+    def forward(self, hidden: Tensor, target: Tensor) -> Tensor:  # type: ignore[override]
+        loss = import_module("liger_kernel.transformers").LigerFusedLinearCrossEntropyLoss()
+        return loss(self.weight, hidden, target)
+
+
 class Adaptive(nn.AdaptiveLogSoftmaxWithLoss):
     def forward(self, hidden: Tensor, target: Tensor) -> Tensor:  # type: ignore[override]
         if hidden.is_cpu and torch.is_autocast_enabled("cpu"):  # there it needs its input in the logits' dtype
@@ -52,6 +59,8 @@ def full_peers(dim: int, words: int, device: torch.device) -> dict[str, Callable
         peers["torch linear_cross_entropy, chunked"] = partial(ChunkedCrossEntropy, dim, words)
     if device.type == "cuda" and find_spec("cut_cross_entropy"):
         peers["cut-cross-entropy"] = partial(CutCrossEntropy, dim, words, bias=False)
+    if device.type == "cuda" and find_spec("liger_kernel"):
+        peers["Liger"] = partial(Liger, dim, words, bias=False)
     return peers
 
 

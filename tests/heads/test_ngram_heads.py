@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import kenlm
 import numpy as np
 import pytest
 import torch
@@ -13,6 +12,7 @@ from lmtrain.heads import build_head
 
 
 def test_rare_words_keep_the_proportions_of_the_n_gram_which_travels_with_the_run(cli, fit):
+    kenlm = pytest.importorskip("kenlm")  # a bare GPU node has none
     cli("ngram", "train.txt", "--order", 3, "--out", "model.arpa")
     fit("head.name=shortlist", "head.frequent=10", "head.ngram=model.arpa", "trainer.max_steps=5")
     oracle = kenlm.Model("model.arpa")
