@@ -1,5 +1,6 @@
 """A `LanguageModel` around the body of a `transformers` model."""
 
+import os
 from dataclasses import replace
 from typing import Any, cast
 
@@ -9,11 +10,14 @@ from torch import Tensor, nn
 from lmtrain.config.encoders import HfOptions
 from lmtrain.config.schema import Architecture
 from lmtrain.corpus import Corpus
+from lmtrain.corpus.row_start import RowStart
+from lmtrain.data.tokenizer_settings import start_id
 from lmtrain.encoders.hf import loading
 from lmtrain.encoders.hf.body import HfEncoder
 from lmtrain.errors import InputError
 from lmtrain.heads.flat import FlatHead
 from lmtrain.hf.distillation import Teacher, start_head
+from lmtrain.inputs.table import TableInput
 from lmtrain.model import LanguageModel
 from lmtrain.sparse.table import Table
 
@@ -37,6 +41,7 @@ def new_model(architecture: Architecture, corpus: Corpus) -> LanguageModel:
     embedding, output = original.get_input_embeddings(), original.get_output_embeddings()
     files = loading.companion_files(options.model or "") if options.pretrained else {}
     encoder = HfEncoder.of(options, architecture.seq_len, original, files)
+    encoder.blueprint.start = _row_start(options, corpus)
     if is_native(architecture):
         is_tied = output.weight is embedding.weight
         if architecture.tie and options.pretrained and not is_tied:
@@ -74,12 +79,21 @@ def _original(architecture: Architecture, corpus: Corpus) -> Any:
     return model
 
 
+def _row_start(options: HfOptions, corpus: Corpus) -> RowStart | None:
+    if not options.pretrained or corpus.eos is None:
+        return None
+    bos = start_id(os.path.expanduser(options.model or ""), corpus.words or ())
+    return None if bos is None or bos == corpus.eos else RowStart(corpus.eos, bos)
+
+
 def _assembled(architecture: Architecture, corpus: Corpus, encoder: HfEncoder) -> LanguageModel:
-    """With all that a state_dict doesn't hold: the tying, the cap, and what stays frozen."""
+    """With all that a state_dict doesn't hold: the tying, the cap, the start token, and what stays frozen."""
     blueprint, native = encoder.blueprint, is_native(architecture)
     if native:
         architecture = architecture._replace(tie=blueprint.config["tie_word_embeddings"])
     model = LanguageModel(architecture, corpus, encoder)
+    if blueprint.start:
+        cast(TableInput, model.embedding).start = blueprint.start
     if native:
         head = cast(FlatHead, model.head)
         if blueprint.form.cap and head.table.is_sharded:

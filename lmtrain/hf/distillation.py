@@ -42,6 +42,10 @@ class Teacher(NamedTuple):
     embeddings: Tensor
     output: nn.Linear
 
+    def embedded(self, ids: Tensor) -> Tensor:
+        start = self.encoder.blueprint.start
+        return self.embeddings[start.inputs(ids) if start else ids]
+
     def logits(self, hidden: Tensor) -> Tensor:
         return self.encoder.blueprint.form.logits(hidden, self.output.weight, self.output.bias)
 
@@ -61,7 +65,7 @@ def start_head(model: LanguageModel, architecture: Architecture, corpus: Corpus,
     files = [
         file_identity(Path(value)) for value in options.values() if isinstance(value, str) and os.path.isfile(value)
     ]
-    sample = corpus.seed, architecture.seq_len, teacher.encoder.options.distil_tokens
+    sample = corpus.seed, architecture.seq_len, teacher.encoder.options.distil_tokens, teacher.encoder.blueprint.start
     key = _VERSION, checksum, teacher.encoder.blueprint.config, architecture.head.name, options, files, sample
 
     def distilled() -> np.ndarray:
@@ -117,7 +121,7 @@ def _lesson(teacher: Teacher, tokens: np.ndarray, seq_len: int) -> _Lesson:
     states, targets, mass = [], [], torch.zeros(len(teacher.embeddings), dtype=torch.float64)
     with probing(teacher.encoder), progress("reading the pretrained model's predictions", positions.size) as update:
         for ids in torch.from_numpy(tokens[positions].astype(np.int64)).split(max(1, _BATCH // length)):
-            states.append(teacher.encoder._encode(teacher.embeddings[ids]).flatten(0, 1))
+            states.append(teacher.encoder._encode(teacher.embedded(ids)).flatten(0, 1))
             for hidden in states[-1].split(_BLOCK):
                 probs = teacher.logits(hidden).softmax(1)
                 mass += probs.sum(0)

@@ -23,7 +23,7 @@ def write_transformers(checkpoint: Checkpoint, folder: Path) -> None:
     with new_folder(folder) as partial, loading.quietly():
         model = checkpoint.model()
         files = cast(HfEncoder, model.encoder).blueprint.files
-        _as_causal_lm(model).save_pretrained(partial)
+        _as_causal_lm(model, checkpoint.vocabulary.eos).save_pretrained(partial)
         for name, text in _text_files(checkpoint.vocabulary, files).items():
             (partial / name).write_text(text, encoding="utf-8")
 
@@ -40,10 +40,14 @@ def _require_form(checkpoint: Checkpoint) -> None:
             )
 
 
-def _as_causal_lm(model: LanguageModel) -> Any:
+def _as_causal_lm(model: LanguageModel, eos: int) -> Any:
     encoder, table = cast(HfEncoder, model.encoder), cast(FlatHead, model.head).table
-    whole = loading.unfilled_model(loading.config_from(encoder.blueprint.config))
-    whole.base_model.load_state_dict(encoder.body.state_dict(), strict=False, assign=True)  # all but the embeddings
+    config = loading.stored_config(encoder.blueprint.config)
+    if eos not in _listed(getattr(config, "eos_token_id", None)):
+        config.eos_token_id = eos
+    whole = loading.unfilled_model(config)
+    body = loading.body_of(whole)
+    body.load_state_dict(encoder.body.state_dict(), strict=False, assign=True)  # all but the embeddings
     whole.get_input_embeddings().weight, output = model.embedding.tied_weights(), whole.get_output_embeddings()
     output.weight = table.weight
     if output.bias is not None:
@@ -51,11 +55,31 @@ def _as_causal_lm(model: LanguageModel) -> Any:
     return whole
 
 
+def _listed(ids: int | list[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else ids or []
+
+
 def _text_files(vocabulary: Vocabulary, stored: dict[str, str]) -> dict[str, str]:
     files = {name: stored[name] for name in loading.COMPANIONS if name in stored}
-    settings = loading.without_code(json.loads(files.get("tokenizer_config.json", "{}")))
+    end = {"eos_token": vocabulary.words[vocabulary.eos]}
+    settings = loading.without_code(json.loads(files.get("tokenizer_config.json", "{}"))) | end
     # A family's own class would rebuild the tokenizer from its pieces. This one reads tokenizer.json as it is.
-    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": vocabulary.words[vocabulary.eos]}
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
-    tokenizer = in_older_format(tokenizer_json(vocabulary))
-    return files | {"tokenizer_config.json": json.dumps(settings, indent=2), "tokenizer.json": tokenizer}
+    if templates := {Path(name).stem: text for name, text in stored.items() if name.startswith(loading.TEMPLATES)}:
+        if default := files.pop("chat_template.jinja", None):  # as a file, it would hide the list
+            templates["default"] = default
+        settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
+    changed = {"tokenizer_config.json": settings}
+    if text := files.get("special_tokens_map.json"):
+        changed["special_tokens_map.json"] = json.loads(text) | end
+    if text := files.get("generation_config.json"):
+        changed["generation_config.json"] = _stopping_at(vocabulary.eos, json.loads(text))
+    files |= {name: json.dumps(values, indent=2) for name, values in changed.items()}
+    return files | {"tokenizer.json": in_older_format(tokenizer_json(vocabulary))}
+
+
+def _stopping_at(eos: int, generation: dict[str, Any]) -> dict[str, Any]:
+    """The model's other stops stay, as they do under the `transformers` Trainer."""
+    stops = _listed(generation.get("eos_token_id"))
+    return generation if eos in stops else generation | {"eos_token_id": [eos, *stops]}

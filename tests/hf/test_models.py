@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from tiny_hf import ARGS, FAMILIES, NO_DROPOUT, ROWS, save_tiny, sentence_log_prob
+from tiny_hf import ARGS, FAMILIES, NO_DROPOUT, ROWS, at_step_zero, log_probs, save_tiny, sentence_log_prob
 from tokenizers import Tokenizer
 from toy import assert_same_run, metrics, run_process
 
@@ -17,19 +17,9 @@ import lmtrain
 from lmtrain.heads import head_names
 from lmtrain.hf.assembly import NATIVE_HEADS
 from lmtrain.storage.locate import open_model
-from lmtrain.training import LanguageModelModule, TextDataModule
 
 pytestmark = pytest.mark.usefixtures("texts")
 SENTENCES = ["a0 b1 c0 d2 e0", "Ünseen 字"]
-
-
-def at_step_zero(*keys):
-    config = lmtrain.load_config(None, [*ARGS, *keys])
-    return LanguageModelModule(config, TextDataModule(config)).model.eval()
-
-
-def log_probs(model, ids):
-    return model.head.log_probs(model(ids)[0], context=ids[..., None])
 
 
 @pytest.mark.parametrize("family", FAMILIES)

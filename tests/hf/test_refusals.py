@@ -1,4 +1,3 @@
-import json
 import os
 import sys
 import threading
@@ -8,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from tiny_hf import ARGS, save_tiny
+from tiny_hf import ARGS, edit_json, save_tiny
 from toy import run_process
 
 pytestmark = pytest.mark.usefixtures("texts")
@@ -18,11 +17,6 @@ def refusal(cli, *keys):
     message = cli("fit", *ARGS, *keys, status=2).err.splitlines()[-1]
     assert not Path("run").exists()
     return message
-
-
-def edit_config(**changes):
-    path = Path("tiny/config.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 class RefusingHub(BaseHTTPRequestHandler):
@@ -76,7 +70,7 @@ def test_a_missing_extra(cli, monkeypatch):
 
 def test_missing_weights_are_not_made_up(cli):
     save_tiny()
-    edit_config(n_layer=3)
+    edit_json("config.json", n_layer=3)
     assert "its files lack 12 of the weights" in refusal(cli)
 
 
@@ -101,11 +95,11 @@ class Toucher:
 def test_a_models_code_never_runs(cli):
     save_tiny()
     Path("tiny/own.py").write_text("open('ran', 'w')")
-    edit_config(auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
+    edit_json("config.json", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
     cli("fit", *ARGS, "trainer.max_steps=1", "run.dir=known")
     Path("tiny/model.safetensors").unlink()
     torch.save({"weight": Toucher()}, "tiny/pytorch_model.bin")
     assert "cannot use tiny" in refusal(cli)
-    edit_config(model_type="its_own")
+    edit_json("config.json", model_type="its_own")
     assert "needs code of its own, which lmtrain never runs" in refusal(cli)
     assert not Path("ran").exists()

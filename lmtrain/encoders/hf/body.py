@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lmtrain.config.encoders import HfOptions
+from lmtrain.corpus.row_start import RowStart
 from lmtrain.encoders.base import State
 from lmtrain.encoders.dropout import dropout
 from lmtrain.encoders.hf import loading
@@ -17,7 +18,7 @@ from lmtrain.encoders.windowed import Windowed
 from lmtrain.files import format_header, parse_stored
 
 BLUEPRINT = "encoder._extra_state"  # its name among a model's weights
-_VERSION = 1
+_VERSION = 2  # version 1 has no `start`
 _LONGEST_DEFAULT_CONTEXT = 2048
 
 
@@ -30,6 +31,7 @@ class Blueprint:
     files: dict[str, str]
     has_bias: bool
     caches: bool = True  # whether its past is only keys and values. If not, each step reads the window again
+    start: RowStart | None = None  # None if <eos> also starts a row
 
     def to_tensor(self) -> Tensor:
         text = json.dumps(format_header("blueprint", _VERSION) | {"blueprint": asdict(self)})
@@ -39,7 +41,8 @@ class Blueprint:
     def from_tensor(cls, stored: Tensor) -> "Blueprint":
         text = stored.cpu().numpy().tobytes().decode()
         fields = parse_stored(text, "blueprint", _VERSION, "the encoder's description")["blueprint"]
-        return cls(**fields | {"form": Form(*fields["form"])})
+        start = fields.get("start")
+        return cls(**fields | {"form": Form(*fields["form"]), "start": start and RowStart(*start)})
 
 
 class _Dropout(nn.Dropout):
@@ -65,7 +68,7 @@ class HfEncoder(Windowed):
             model.gradient_checkpointing_enable({"use_reentrant": False})
             model.disable_input_require_grads()
         model.set_input_embeddings(nn.Identity())
-        self.body = model.base_model.train()
+        self.body = loading.body_of(model).train()
         # transformers is renaming it, one model at a time.
         self._cache_argument = (
             "cache" if "cache" in inspect.signature(self.body.forward).parameters else "past_key_values"
@@ -105,7 +108,7 @@ class HfEncoder(Windowed):
     @classmethod
     def restored(cls, options: HfOptions, seq_len: int, stored: Tensor) -> "HfEncoder":
         blueprint = Blueprint.from_tensor(stored)
-        return cls(options, seq_len, loading.unfilled_model(loading.config_from(blueprint.config)), blueprint)
+        return cls(options, seq_len, loading.unfilled_model(loading.stored_config(blueprint.config)), blueprint)
 
     def get_extra_state(self) -> Tensor:
         return self.blueprint.to_tensor()

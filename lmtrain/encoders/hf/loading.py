@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from lmtrain.files import read_text
 
 #: What an export needs beside the weights, the config and tokenizer.json.
 COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "chat_template.jinja")
+TEMPLATES = "additional_chat_templates"  # a folder
 _POSITIONS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
@@ -45,14 +47,21 @@ def checked_config(options: HfOptions, seq_len: int) -> Any:
     with _opening(name):
         if (path := _file(name, "config.json")) is None:
             raise InputError("it has no config.json")
-        config = config_from(json.loads(read_text(path)))
+        config = _config(json.loads(read_text(path)), library().AutoConfig)
     for key, length in (("data.seq_len", seq_len), ("encoder.context", options.context or 0)):
         if length > (positions(config) or length):
-            raise InputError(f"{key}={length} is past the {positions(config):,} positions of {name}")
+            why = ", after which LongRoPE makes each position depend on the batch's length" * bool(_short_rope(config))
+            raise InputError(f"{key}={length} is past the {positions(config):,} positions of {name}{why}")
     return config
 
 
-def config_from(values: dict[str, Any]) -> Any:
+def stored_config(values: dict[str, Any]) -> Any:
+    """Its class was chosen when its run began, and `AutoConfig` might now choose another."""
+    classes, kind = library().CONFIG_MAPPING, values.get("model_type")
+    return _config(values, classes[kind] if kind in classes else None)  # noqa: SIM401 (its `get` finds nothing)
+
+
+def _config(values: dict[str, Any], reader: Any) -> Any:
     """Only the library's own classes are used. Keys that would fetch code or kernels from the Hub are dropped."""
     transformers, kind = library(), values.get("model_type")
     if kind not in transformers.CONFIG_MAPPING:
@@ -60,8 +69,10 @@ def config_from(values: dict[str, Any]) -> Any:
         raise InputError(f"its type '{kind}' {needs}. transformers {transformers.__version__} doesn't have it")
     if values.get("quantization_config"):
         raise InputError("its weights are quantised, so they can't be trained")
-    with quietly():
-        config = transformers.CONFIG_MAPPING[kind].from_dict(without_code(values))
+    with quietly(), tempfile.TemporaryDirectory() as folder:  # only from a file does it decode values such as Infinity
+        Path(folder, "config.json").write_text(json.dumps(without_code(values)))
+        config = reader.from_pretrained(folder, trust_remote_code=False)
+    config.name_or_path = ""
     reads_both_sides = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not values.get("is_decoder")
     if config.is_encoder_decoder or reads_both_sides or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         shape = (
@@ -86,7 +97,24 @@ def without_code(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def positions(config: Any) -> int | None:
-    return next((count for key in _POSITIONS if (count := getattr(config, key, None) or 0) > 0), None)
+    """How many tokens the model reads at once, with no position's result depending on how many follow."""
+    stated = (count for key in _POSITIONS if (count := getattr(config, key, None) or 0) > 0)
+    return _short_rope(config) or next(stated, None)
+
+
+def _short_rope(config: Any) -> int | None:
+    """The length past which LongRoPE changes its frequencies, for the earlier positions too."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    kinds = [each for each in (rope, *rope.values()) if isinstance(each, dict)]  # some have one for each kind of layer
+    lengths = [each["original_max_position_embeddings"] for each in kinds if each.get("rope_type") == "longrope"]
+    return min(lengths, default=None)
+
+
+def body_of(model: Any) -> Any:
+    """Where a family misnames its body, as Llama 4 does, `base_model` is the whole model."""
+    if model.base_model is not model:
+        return model.base_model
+    return next((child for child in model.children() if isinstance(child, library().PreTrainedModel)), model)
 
 
 def pretrained_model(name: str, config: Any) -> Any:
@@ -119,7 +147,15 @@ def unfilled_model(config: Any) -> Any:
 
 def companion_files(name: str) -> dict[str, str]:
     with _opening(name):
-        return {file: read_text(path) for file in COMPANIONS if (path := _file(name, file))}
+        return {file: read_text(path) for file in (*COMPANIONS, *_templates(name)) if (path := _file(name, file))}
+
+
+def _templates(name: str) -> list[str]:
+    if (folder := Path(name).expanduser()).is_dir():
+        found = [path.name for path in (folder / TEMPLATES).glob("*.jinja")]
+    else:
+        found = library().utils.hub.list_repo_templates(name, local_files_only=False)
+    return [f"{TEMPLATES}/{file.removesuffix('.jinja')}.jinja" for file in sorted(found)]
 
 
 def _model_class(config: Any) -> Any:
