@@ -27,8 +27,10 @@ class StandInWandb(ThreadingHTTPServer):
         self.server_close()
 
     def history(self):
+        """A row replaces an earlier one that has its `_step`."""
         lines = [line for files in list(self.runs.values()) for line in files.get("wandb-history.jsonl", [])]
-        return [{key: value for key, value in json.loads(line).items() if key[0] != "_"} for line in lines]
+        rows = {row["_step"]: row for row in map(json.loads, lines)}
+        return [{key: value for key, value in row.items() if key[0] != "_"} for row in rows.values()]
 
     def handle_error(self, request, client_address):
         """Clients are killed in the middle of requests."""

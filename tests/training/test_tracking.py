@@ -49,7 +49,7 @@ def test_sweep_trial_reaches_wandb_whole_under_one_id(texts):
     paths = sorted(Path("run/trial/wandb").glob("offline-*/*.wandb"))
     records = [record for path in paths for record in wandb_records(path)]
     runs = [record.run for record in records if record.HasField("run")]
-    assert len(runs) >= 2 and {run.run_id for run in runs} == {"trial"}
+    assert len(runs) >= 2 and {run.run_id for run in runs} == {"trial"} and all(run.resume for run in runs)
     assert (runs[0].run_group, set(runs[0].tags)) == ("heads", {"hsm", "lstm", "toy"})
     assert values(runs[0].config.update)["optim"].items() >= {"clip": None, "lr": 0.03}.items()
 

@@ -130,7 +130,8 @@ def test_offline_parts_sync_into_one_run_and_a_preempted_part_says_so(server, mo
     wandb.teardown()  # or this process would keep the test's settings
     parts = sorted(Path("run/wandb").glob("offline-run-*"))
     assert len(parts) == 3
-    subprocess.run([sys.executable, "-m", "wandb", "sync", *parts], check=True, stdin=subprocess.DEVNULL)
+    for batch in (parts[:1], parts[1:]):
+        subprocess.run([sys.executable, "-m", "wandb", "sync", *batch], check=True, stdin=subprocess.DEVNULL)
     assert server.history() == read_rows(Path("run"))
     assert server.exits == [128 + signal.SIGTERM, 128 + signal.SIGINT, 0]
     assert server.preempted == [Path("run/wandb-id").read_text()]

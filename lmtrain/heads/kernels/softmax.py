@@ -54,7 +54,8 @@ def _losses(hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor, featur
     """The target's logit is read from the normaliser's own terms. Rounded in another way, it could exceed their sum."""
     result = hidden.new_empty(len(hidden))
     for tokens, row_blocks in tiles(hidden, len(weight)):
-        taken, parts = result[tokens, None], []
+        taken = bias[target[tokens], None].to(hidden.dtype)  # replaced below, but it refuses an id out of range
+        parts = []
         for rows in row_blocks:
             block = logits(hidden[tokens], weight, bias, rows)
             if features is not None:
