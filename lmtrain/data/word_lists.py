@@ -14,7 +14,9 @@ from lmtrain.errors import InputError
 from lmtrain.files import is_arpa, open_bytes, read_text
 
 _NUMBER = re.compile(r"[+-]?\d[\d,.]*([eE][+-]?\d+)?")
-_WORD_AND_COUNT = re.compile(r'(".*"|\S+?) ?([,;]) ?"?-?\d[\d.]*"?[,;]*')
+_WORD_AND_COUNT = re.compile(r'(".*"|\S+?) ?([,;]) ?"?-?\d[\d.]*(?:[eE][+-]?\d+)?"?[,;]*')
+_CELLS = re.compile(r"\d+[,;].+|.+[,;]\d+[,;].+")  # a count first, or between other columns
+_FAILED_COUNT = re.compile(r"nan|-?inf|n/?a|null|none|#.+[!?a]", re.IGNORECASE)
 _KALDI_SYMBOL = re.compile(r"<eps>|#\d+")
 _MARKED_PIECE = re.compile(r"[Ġ▁].+|##\w+|.+(</w>|@@)")
 _KENLM_START = b"<unk>\0<s>\0"
@@ -33,6 +35,11 @@ def listed_words(path: Path) -> list[str]:
             raise _not_a_word(path, number, [word, *rest])
         if lines.setdefault(word, number) != number:
             raise InputError(f"{path}, line {number}: {word!r} is already on line {lines[word]}")
+    if 2 * len(tabular := list(filter(_CELLS.fullmatch, lines))) > len(lines):
+        raise InputError(
+            f"{path}, line {lines[tabular[0]]}: {tabular[0]!r} looks like a row of a table. "
+            "Keep only the column of words, and after it their counts if you like"
+        )
     _refuse_pieces(path, {word: rest for _, (word, *rest) in records})
     is_kaldi = any(fields == ["<eps>", "0"] for _, fields in records)
     return _kept(path, [word for word in lines if not (is_kaldi and _KALDI_SYMBOL.fullmatch(word))])
@@ -58,6 +65,10 @@ def _kept(path: Path, words: list[str]) -> list[str]:
     if not kept:
         raise InputError(f"{path} is empty: it holds no words")
     return list(kept)
+
+
+def _is_heading(field: str) -> bool:
+    return not (_NUMBER.fullmatch(field) or _FAILED_COUNT.fullmatch(field))
 
 
 def _is_count(fields: list[str]) -> bool:
@@ -139,5 +150,5 @@ def _records(path: Path) -> list[tuple[int, list[str]]]:
         rows = [
             (number, ASCII_FIELD.findall(line.removesuffix("#fairseq:overwrite") or line)) for number, line in lines
         ]
-    has_header = len(rows) > 1 and len(rows[0][1]) == len(rows[-1][1]) == 2 and not _NUMBER.fullmatch(rows[0][1][1])
+    has_header = len(rows) > 1 and len(rows[0][1]) == len(rows[-1][1]) == 2 and _is_heading(rows[0][1][1])
     return rows[has_header:]

@@ -34,6 +34,7 @@ def words_of(name, content):
         ("word2vec.vocab", "</s> 0\nfox 3\nnaps 2\n"),
         ("vocab.json", '{"naps": 2, "<unk>": 0, "fox": 1}'),
         ("counts.json", '{"fox": 31, "naps": 2}'),
+        ("v.csv", "word,count\nfox,3.1E+01\nnaps,2E+00\n"),
         ("list.json", '["fox", "naps"]'),
     ],
 )
@@ -58,11 +59,14 @@ def test_the_keys_of_lmtrains_own_file_can_be_words():
         ("spm.vocab", "<unk>\t0\n<s>\t0\n▁fox\t-2.5\ns\t-3.1\n", "SentencePiece's pieces and scores"),
         ("spm.model", SENTENCEPIECE, "is a SentencePiece model"),
         ("ranks.tiktoken", "IQ== 0\nIg== 1\nIw== 2\n", "tiktoken"),
+        ("v.csv", "count,word\n31,fox\n2,naps\n", "line 2: '31,fox' looks like a row of a table"),
+        ("v.csv", "fox,31,noun\nnaps,2,verb\n", "line 1: 'fox,31,noun' looks like a row of a table"),
+        ("v.tsv", "fox\tNaN\nnaps\t2\n", "line 1: expected a word"),
         ("latin.txt", "café\n".encode("latin-1"), "save it as UTF-8"),
     ],
 )
 def test_what_holds_no_words_is_refused(name, content, cause):
-    with pytest.raises(InputError, match=f"^{name} .*{cause}"):
+    with pytest.raises(InputError, match=f"^{name}.*{cause}"):
         words_of(name, content)
 
 
