@@ -12,6 +12,10 @@ from torch import Tensor
 class RowStart(NamedTuple):
     eos: int
     bos: int
+    at_every_eos: bool  # if not, only a sequence's first is a start. A chat has others, which end its turns
 
-    def inputs(self, ids: Tensor) -> Tensor:
-        return ids.masked_fill(ids == self.eos, self.bos)
+    def inputs(self, ids: Tensor, is_beginning: bool = True) -> Tensor:
+        starts = ids == self.eos
+        if not self.at_every_eos:
+            starts[:, int(is_beginning) :] = False
+        return ids.masked_fill(starts, self.bos)

@@ -23,7 +23,7 @@ from lmtrain.data.vocabulary_files import local_tokenizer_files
 from lmtrain.errors import InputError
 from lmtrain.files import checksum, digest, read_text
 
-_VERSION = 3  # part of every key, so a new layout never meets an old folder
+_VERSION = 4  # part of every key, so a new layout never meets an old folder
 _STREAM_HELD_OUT_WORDS = 10_000_000  # of which one row in a hundred is held out
 
 

@@ -29,6 +29,8 @@ class Numbering:
             self._fixed: Vocabulary | None = replace(stored)
         elif stored and stored.released and vocab.file:
             self._fixed = replace(read_as_released(Path(vocab.file)), splitting=stored.splitting, released=True)
+        elif stored and vocab.file:  # this release may read the file otherwise, or refuse it
+            self._fixed = replace(stored)
         elif vocab.learn:
             self._fixed = learn_subwords(vocab, self._splitting, train, sample_words)
         else:

@@ -41,6 +41,7 @@ class Splitting:
     no_space_after: list[str] = field(default_factory=list)
     collapse_spaces: bool = False  # before a subword tokenizer, as the first release did
     keeps_markers: bool = False  # `<s>` and `</s>` around a line are tokens, as the first release read them
+    row_markers: list[int] = field(default_factory=list)  # a pretrained model's start and end, which a row may carry
 
     @property
     def is_plain(self) -> bool:

@@ -49,13 +49,14 @@ class Vocabulary:
     def ids(self) -> dict[str, int]:
         return {word: index for index, word in enumerate(self.words)}
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
+    def encode(self, texts: list[str], *, are_whole: bool = False) -> list[list[int]]:
         """Ids without `<eos>`, with OUTSIDE for what is unknown."""
-        ids, ends = self.encode_block(texts)
+        ids, ends = self.encode_block(texts, are_whole=are_whole)
         flat = np.where(ids >= UNKNOWN, np.uint32(OUTSIDE), ids).tolist()
         return [flat[start : stop - 1] for start, stop in itertools.pairwise([0, *ends.tolist()])]
 
-    def encode_block(self, texts: list[str]) -> Encoded:
+    def encode_block(self, texts: list[str], *, are_whole: bool = True) -> Encoded:
+        """Each text is a whole row, or else the beginning of one, such as a prompt."""
         if self.tokenizer_json is None:
             return self._encode_words(texts)
         if self.splitting.collapse_spaces:
@@ -64,7 +65,10 @@ class Vocabulary:
         if self.unk is not None:
             for row in np.unique(np.searchsorted(ends, np.flatnonzero(ids == self.unk), side="right")).tolist():
                 self._mark_unknown(ids[ends[row - 1] if row else 0 : ends[row] - 1], texts[row])
-        return encoded
+        if not self.splitting.row_markers:
+            return encoded
+        start, end = self.splitting.row_markers
+        return _without_markers(encoded, start, end if are_whole else None)
 
     def tokens(self, text: str, ids: list[int]) -> list[str]:
         """The spelling of each of the text's ids."""
@@ -144,6 +148,15 @@ class Vocabulary:
         words = words + [special for special in (EOS, UNK) if special not in words]
         counts = np.zeros(len(words), np.int64)
         return cls(words, words.index(EOS), words.index(UNK), counts, None, splitting or Splitting())
+
+
+def _without_markers(encoded: Encoded, start: int, end: int | None) -> Encoded:
+    """Every row gets its start and its end, so those that it carries would come twice."""
+    ids, ends = encoded
+    lengths = np.diff(ends, prepend=0)
+    first, last = (ends - lengths)[lengths > 1], (ends - 2)[lengths > 1]
+    carried = np.union1d(first[ids[first] == start], last[ids[last] == end])
+    return Encoded(np.delete(ids, carried), ends - np.searchsorted(carried, ends))
 
 
 def stored_splitting(stored: dict[str, object]) -> Splitting:

@@ -18,6 +18,7 @@ from lmtrain.data.tokenizer_settings import (
     SETTINGS,
     end_token,
     is_sentencepiece,
+    start_id,
     tokenizer_file,
     with_added_tokens,
 )
@@ -91,7 +92,9 @@ def read_model_vocabulary(vocab: ModelVocab, splitting: Splitting) -> Vocabulary
         raise InputError(f"{name} names no end-of-text token: set vocab.tokenizer={name} and vocab.eos")
     own = from_tokenizer(text, splitting, end)
     words = own.words + [f"<unused {index}>" for index in range(len(own), rows or 0)]
-    return replace(own, words=words, counts=np.zeros(len(words), np.int64))
+    start = start_id(os.path.expanduser(vocab.model), words)
+    splitting = replace(own.splitting, row_markers=[own.eos if start is None else start, own.eos])
+    return replace(own, words=words, counts=np.zeros(len(words), np.int64), splitting=splitting)
 
 
 def from_tokenizer(spec: str, splitting: Splitting, end: str | int | None = None) -> Vocabulary:

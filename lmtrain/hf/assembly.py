@@ -83,7 +83,7 @@ def _row_start(options: HfOptions, corpus: Corpus) -> RowStart | None:
     if not options.pretrained or corpus.eos is None:
         return None
     bos = start_id(os.path.expanduser(options.model or ""), corpus.words or ())
-    return None if bos is None or bos == corpus.eos else RowStart(corpus.eos, bos)
+    return None if bos is None or bos == corpus.eos else RowStart(corpus.eos, bos, corpus.eos_parts_rows)
 
 
 def _assembled(architecture: Architecture, corpus: Corpus, encoder: HfEncoder) -> LanguageModel:
@@ -93,7 +93,7 @@ def _assembled(architecture: Architecture, corpus: Corpus, encoder: HfEncoder) -
         architecture = architecture._replace(tie=blueprint.config["tie_word_embeddings"])
     model = LanguageModel(architecture, corpus, encoder)
     if blueprint.start:
-        cast(TableInput, model.embedding).start = blueprint.start
+        cast(TableInput, model.embedding).start_rows_with(blueprint.start)
     if native:
         head = cast(FlatHead, model.head)
         if blueprint.form.cap and head.table.is_sharded:

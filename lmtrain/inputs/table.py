@@ -17,11 +17,15 @@ class TableInput(Table, Input):
     def __init__(self, dim: int, corpus: Corpus, options: TableOptions) -> None:
         Input.__init__(self, dim, corpus, options)
         self._allocate(self.vocab_size, dim, std=STD, sparse=True, sharded=sharding_requested())
-        self.start: RowStart | None = None
+        self._start: RowStart | None = None
 
-    def forward(self, ids: Tensor) -> Tensor:
-        if self.start:  # on the host, which keeps a copy to find the distinct rows in
-            ids = upload(self.start.inputs(on_host(ids)), ids.device)
+    def start_rows_with(self, start: RowStart) -> None:
+        self._start = start
+        self._history = 1  # there is none where a sequence begins
+
+    def forward(self, ids: Tensor, before: Tensor | None = None) -> Tensor:
+        if self._start:  # on the host, which keeps a copy to find the distinct rows in
+            ids = upload(self._start.inputs(on_host(ids), is_beginning=before is None), ids.device)
         return super().forward(ids)
 
     @torch.no_grad()

@@ -70,12 +70,14 @@ class TextDataModule(LightningDataModule):
     @cached_property
     def corpus(self) -> Corpus:
         prepared, vocabulary = self.prepared, self.prepared.vocabulary
+        has_inner_eos = vocabulary.counts[vocabulary.eos] > len(prepared.train.row_ends)
         return Corpus(
             vocabulary.counts.astype(float),
             prepared.train.tokens,
             words=vocabulary.words,
             seed=self._seed,
             eos=vocabulary.eos,
+            eos_parts_rows=self._data.mode == "continuous" and not has_inner_eos,
             cache=prepared.folder,
             report=say,
         )

@@ -86,6 +86,41 @@ def test_either_file_can_name_the_start(cli, file, key):
     assert lmtrain.load("run").score([ROW]) == pytest.approx([sentence_log_prob(original, ids, start)], abs=1e-3)
 
 
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_row_that_carries_its_markers_gets_them_once(cli, streams):
+    original = save_tiny("llama", own_start=True)
+    start, *ids = ids_of(ROW)
+    rows = [ROW, f"<start>{ROW}", f"{ROW}<end>", f"<start>{ROW}<end>"]
+    Path("train.txt").write_text("\n".join(rows * 10))
+    cli("fit", *UNTRAINED, "data.mode=sentences", "data.seq_len=16", f"data.streaming={streams}")
+    expected, model = sentence_log_prob(original, ids, start), lmtrain.load("run")
+    assert metrics("run", "train/loss")[1] == pytest.approx(-expected / (len(ids) + 1), abs=1e-4)
+    assert model.score(rows) == pytest.approx([expected] * 4, abs=1e-3)
+    assert model.predict(f"<start>{ROW}") == model.predict(ROW) != model.predict(f"{ROW}<end>")
+
+
+@pytest.mark.parametrize("mode", ["sentences", "continuous"])
+def test_the_end_of_a_chats_turn_is_no_start(cli, mode):
+    original, chat = save_tiny("llama", own_start=True), "a0 b1<end> c0"
+    Path("train.txt").write_text(f"{chat}\n" * 20)
+    cli("fit", *UNTRAINED, f"data.mode={mode}", "data.seq_len=16")
+    start, *ids = ids_of(chat)
+    model, expected = lmtrain.load("run"), sentence_log_prob(original, ids, start)
+    assert model.score([chat]) == pytest.approx([expected], abs=1e-3)
+    total, state = 0, model.start()
+    for word in chat.split():
+        [log_prob], state = model.advance(state, [word])
+        total += log_prob
+    assert total + model.finish(state)[0] == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_running_text_reads_the_start_between_its_rows():
+    original = save_tiny("llama", own_start=True)
+    row = ids_of(ROW)
+    found = log_probs(at_step_zero("head.name=softmax"), torch.tensor([[0, *row[1:]] * 2]))
+    torch.testing.assert_close(found, original(torch.tensor([row * 2])).logits.log_softmax(2), rtol=1e-4, atol=1e-4)
+
+
 def test_a_start_of_several_tokens_is_refused(cli):
     save_tiny(own_start=True)
     template = json.loads(Path("tiny/tokenizer.json").read_text())["post_processor"]
