@@ -48,11 +48,14 @@ def _lines(folder: Path) -> list[tuple[bytes, Row | None]]:
     """Each line with its row, if it has one. A last row that is still being written, or was at a kill, is left out."""
     path = folder / _FILE
     content = path.read_bytes().removeprefix(codecs.BOM_UTF8) if path.exists() else b""
-    *lines, last = content.split(b"\n")
-    is_unfinished = _ROW_START.startswith(last[: len(_ROW_START)]) and _parsed(last) is None
-    if not is_unfinished:
-        lines.append(last)
+    lines = content.splitlines()
+    if lines and not content.endswith(b"\n") and _is_unfinished(lines[-1]):
+        lines.pop()
     return [(line, _parsed(line)) for line in lines]
+
+
+def _is_unfinished(line: bytes) -> bool:
+    return _ROW_START.startswith(line[: len(_ROW_START)]) and _parsed(line) is None
 
 
 def _parsed(line: bytes) -> Row | None:

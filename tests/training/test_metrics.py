@@ -36,6 +36,7 @@ def test_damaged_line_is_reported_skipped_and_kept(line, capfd):
     "content",
     [
         codecs.BOM_UTF8 + FIRST + b"\r\n" + SECOND + b"\r\n",
+        FIRST + b"\r" + SECOND + b"\r",
         FIRST + b"\n\n" + SECOND,
         FIRST + b"\n" + SECOND + b'\n{"step": 3, "val',
         FIRST + b"\n" + SECOND + b'\n{"s',
