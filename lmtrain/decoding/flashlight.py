@@ -20,6 +20,7 @@ from flashlight.lib.text.decoder import LM, LMState  # noqa: E402
 _END = -1
 _SPACES = ("|", " ", "▁", "<space>", "<SPACE>")  # as acoustic models label the space between words
 _UNKNOWN_LETTER = "\ufffd"
+_CASES: list[Callable[[str], str]] = [str, str.lower, str.upper]
 _SAMPLED_LABELS = 1000
 _PROBED_LABELS = 50
 
@@ -116,7 +117,7 @@ def _in_models_case(scorer: WordScorer, texts: list[str]) -> list[str]:
 
     if 2 * count_unknown(str) <= len(sample):
         return texts
-    case = min((str, str.lower, str.upper), key=count_unknown)
+    case = min(_CASES, key=count_unknown)
     if count_unknown(case) == len(sample):
         raise InputError(
             f"the model knows none of the decoder's labels, such as {sample[0]!r}. "

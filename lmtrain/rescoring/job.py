@@ -90,21 +90,20 @@ def rescore(job: Job, answer: Callable[[str, str], object]) -> Report:
 
 def _opened(job: Job) -> tuple[ListRescorer | LatticeRescorer, References | None]:
     """The models come last, so that a mistake in a table is named at once."""
-    utterances: Iterable[Any]
-    utterances = (
-        _lattices(job) if job.lattice else read_lists(job.files[0], job.encoding, job.acoustic, job.ngram_costs)
-    )
+    lists = [] if job.lattice else read_lists(job.files[0], job.encoding, job.acoustic, job.ngram_costs)
+    lattices: Iterable[Lattice] = _lattices(job) if job.lattice else []
     if job.references:
-        utterances = list(utterances)
-        texts, ids = read_references(job.references, job.encoding, [each.name for each in utterances])
+        lattices = list(lattices)
+        utterances = [each.name for each in lists] + [each.name for each in lattices]
+        texts, ids = read_references(job.references, job.encoding, utterances)
     models = _models(job)
     vocabulary = models[0].vocabulary
     spoken = Spoken(job.non_words, known=() if vocabulary.tokenizer_json else vocabulary.ids)  # a piece is no word
     references = References(texts, ids, spoken, job.references) if job.references else None
     if job.lattice:
         expander = Expander([WordScorer(model) for model in models], spoken, job.policy, job.pruning)
-        return LatticeRescorer(utterances, expander), references
-    return ListRescorer(list(utterances), models, spoken, job.policy, job.files[0]), references
+        return LatticeRescorer(lattices, expander), references
+    return ListRescorer(lists, models, spoken, job.policy, job.files[0]), references
 
 
 def _models(job: Job) -> list[Scorer]:

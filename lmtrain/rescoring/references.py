@@ -13,7 +13,7 @@ from lmtrain.rescoring.graph import Lattice
 from lmtrain.rescoring.paths import fewest_errors
 from lmtrain.rescoring.tables import Row, by_id, read_rows, require_all, some
 
-_TRN = re.compile(r"(.*\s)?\(([^()\s]+)\)")
+_TRN = re.compile(r"(.*\s)?\(([^()\s]+)\) ?")
 _ALTERNATIVES = re.compile(r"\{[^{}]* / [^{}]*\}")
 
 
@@ -22,7 +22,8 @@ def read_references(path: Path, encoding: str, utterances: Sequence[str]) -> tup
     rows = read_rows(path, encoding)
     if rows[0].name == "#!MLF!#":
         raise InputError(f"{path} is an HTK master label file: write a line of 'UTTERANCE words' for each utterance")
-    rows = _as_trn(rows, set(utterances)) or rows
+    if _is_trn(rows, set(utterances)):
+        rows = [_id_first(row, path) for row in rows if not row.name.startswith(";;")]  # those are comments
     for row in rows:
         if _ALTERNATIVES.search(row.text):
             raise InputError(f"{path}, line {row.line}: sclite's {{ a / b }} can't be read: keep one alternative")
@@ -37,15 +38,16 @@ def read_references(path: Path, encoding: str, utterances: Sequence[str]) -> tup
     return texts, {utterance: name for name, utterance in owners.items()}
 
 
-def _as_trn(rows: list[Row], utterances: Collection[str]) -> list[Row]:
-    """The rows with their ids in front if they are all `words (id)`, or else none."""
-    found = []
-    for row in rows:
-        if match := _TRN.fullmatch(f"{row.name} {row.text}".rstrip()):
-            found.append(Row(row.line, match[2], match[1] or ""))
-        elif not row.name.startswith(";;"):  # a comment
-            return []
-    return [] if all(row.name in utterances for row in rows) else found
+def _is_trn(rows: list[Row], utterances: Collection[str]) -> bool:
+    """Whether half the lines end in an id in brackets, and fewer start with an utterance's."""
+    ending = sum(_TRN.fullmatch(f"{row.name} {row.text}") is not None for row in rows)
+    return ending > sum(row.name in utterances for row in rows) and 2 * ending >= len(rows)
+
+
+def _id_first(row: Row, path: Path) -> Row:
+    if not (match := _TRN.fullmatch(f"{row.name} {row.text}")):
+        raise InputError(f"{path}, line {row.line}: expected 'words (UTTERANCE)', as on the file's other lines")
+    return Row(row.line, match[2], match[1] or "")
 
 
 class References:

@@ -121,6 +121,8 @@ def test_references_in_sclites_format(rescore):
     assert "on 9 words: before 33.33%, after 22.22%" in rescore("list", "--references=said.trn", *FIXED).err
     write("said.trn", "{ a / the } ship (u)\n")
     assert "line 1: sclite's { a / b }" in rescore("list", "--references=said.trn", status=2).err
+    write("said.trn", "the ship (u)\nthe sheep\n")
+    assert "line 2: expected 'words (UTTERANCE)'" in rescore("list", "--references=said.trn", status=2).err
     write("said.mlf", '#!MLF!#\n"*/u.lab"\nthe\n.\n')
     assert "HTK master label file" in rescore("list", "--references=said.mlf", status=2).err
 
