@@ -18,7 +18,7 @@ def typed(text: str) -> str:
 
 @dataclass
 class DataConfig(Options):
-    dataset: str | None = option(None, "a Hub dataset, or builtin:python-stdlib")
+    dataset: str | None = option(None, "a Hub dataset, a folder laid out as one, or builtin:python-stdlib")
     name: str | None = option(None, "the Hub dataset's config")
     revision: str | None = option(None, "the Hub dataset's branch, tag or commit")
     column: str = option("text", "the text column of a Hub dataset, JSONL, CSV, TSV or parquet")
@@ -26,10 +26,10 @@ class DataConfig(Options):
     valid: list[str] = option([], "local files or globs; without any, the end of the training text is held out")
     test: list[str] = option([], "local files or globs, for `eval --split test`")
     encoding: str = option("utf-8", "of local text, JSONL, CSV and TSV")
-    format: str | None = option(None, "of local files; else each file's suffix says, else text", choices=FORMATS)
+    format: str | None = option(None, "of local files; else each file's suffix or content says", choices=FORMATS)
     mode: str = option("continuous", "one running text, or independent rows", choices=("continuous", "sentences"))
     batch_size: int = option(64, "sequences in the global batch", least=1)
-    seq_len: int = option(32, "tokens in a sequence", least=1)
+    seq_len: int = option(32, "tokens in a sequence; in sentences mode, a row may take more", least=1)
     streaming: bool = option(False, "read the source while training, with no token cache")
     sample_words: int = option(20_000_000, "the first words: a stream's counts, or the text of vocab.learn", least=1)
     shuffle_tokens: int = option(1_000_000, "streaming: size of a worker's shuffle buffer", least=1)

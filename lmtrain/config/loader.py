@@ -72,6 +72,8 @@ def load_config(source: str | None, overrides: Sequence[str] = ()) -> Config:
     for split in SPLITS:  # so that `eval --split` finds the files from any directory
         patterns = getattr(config.data, split)
         patterns[:] = [os.path.abspath(os.path.expanduser(pattern)) for pattern in patterns]
+    if config.data.dataset and os.path.isdir(folder := os.path.expanduser(config.data.dataset)):
+        config.data.dataset = os.path.abspath(folder)
     return config
 
 

@@ -1,20 +1,26 @@
-"""The rows of one local file: its lines, or one column of JSONL, CSV, TSV or parquet."""
+"""The rows of one local file: its lines, or one column of JSON, JSONL, CSV, TSV or parquet."""
 
 import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from lmtrain.config.data import DataConfig
 from lmtrain.console import say
 from lmtrain.data.lines import line_blocks
-from lmtrain.data.rows import ReadError, as_text, encodable
+from lmtrain.data.rows import ReadError, as_text, encodable, missing_column
+from lmtrain.data.sniffing import FIRST_LINES, format_of_lines, is_parquet
 from lmtrain.data.tables import table_column
-from lmtrain.errors import InputError, unknown
+from lmtrain.errors import InputError
 from lmtrain.files import COMPRESSIONS
 
 _BATCH_ROWS = 2000
 _JSON = dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl")
 _FORMATS = _JSON | {".txt": "text", ".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}
+_DECODER = json.JSONDecoder(strict=False)  # some writers leave tabs unescaped
+_EXPECTED = "expected one JSON object a line, or one array of them"
+_WHOLE_LINES = "If it is plain text, set data.format=text, or --data-format text"
 
 
 def named_format(path: Path) -> str | None:
@@ -26,41 +32,75 @@ def named_format(path: Path) -> str | None:
 
 
 def read_rows(
-    path: Path | None, form: str, column: str, encoding: str, *, released: bool = False
+    path: Path | None, form: str | None, column: str, encoding: str, *, released: bool = False
 ) -> Iterator[list[str]]:
-    """With None, of standard input."""
+    """Without a `path`, of standard input. Without a `form`, the suffix gives it, or else the content."""
     origin = path or "standard input"
-    if form == "parquet":
+    form = form or _trusted_format(path, column)
+    if form == "parquet" or (form is None and path and is_parquet(path)):
         return _parquet(path, column)
     blocks = line_blocks(path, encoding, released=released)
+    if form is None:
+        first, blocks = _first_lines(blocks)
+        form = format_of_lines(first, column)
     if form == "text":
         return blocks
     lines = itertools.chain.from_iterable(blocks)
-    rows = _jsonl(lines, column, origin, released) if form == "jsonl" else table_column(lines, form, column, origin)
+    rows = _json(lines, column, origin, released) if form == "jsonl" else table_column(lines, form, column, origin)
     return iter(lambda: list(itertools.islice(rows, _BATCH_ROWS)), [])
 
 
-def _jsonl(lines: Iterator[str], column: str, origin: object, released: bool) -> Iterator[str]:
-    decoder, has_warned = json.JSONDecoder(strict=False), False  # some writers leave tabs unescaped
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        place = f"{origin}, line {number}"
-        try:
-            record = decoder.decode(line)
-        except (ValueError, RecursionError) as error:
-            problem = getattr(error, "msg", error)
-            raise InputError(f"{place}: expected one JSON object a line ({problem}). See data.format") from error
+def _trusted_format(path: Path | None, column: str) -> str | None:
+    """Spreadsheets save tables as .txt, so that suffix settles nothing once a column is asked for."""
+    form = named_format(path) if path else None
+    return None if form == "text" and column != DataConfig.column else form
+
+
+def _first_lines(blocks: Iterator[list[str]]) -> tuple[list[str], Iterator[list[str]]]:
+    """Those that aren't blank, and all the blocks again."""
+    read, first = [], list[str]()
+    while len(first) < FIRST_LINES and (block := next(blocks, None)) is not None:
+        read.append(block)
+        first += itertools.islice(filter(str.strip, block), FIRST_LINES - len(first))
+    return first, itertools.chain(read, blocks)
+
+
+def _json(lines: Iterator[str], column: str, origin: object, released: bool) -> Iterator[str]:
+    has_warned = False
+    for place, record, has_escapes in _json_records(lines, column, origin):
         if not isinstance(record, dict):
-            raise InputError(f"{place}: expected one JSON object a line. See data.format")
+            raise InputError(f"{place}: {_EXPECTED}. {_WHOLE_LINES}")
         if column not in record:
-            raise InputError(f"{place}: {unknown('data.column', column, record)}")
+            raise missing_column(column, record, place)
         text = as_text(record[column], column, place)
-        if not released and "\\u" in line and (whole := encodable(text).replace("\0", " ")) != text:
+        if not released and has_escapes and (whole := encodable(text).replace("\0", " ")) != text:
             if not has_warned:
                 say(f"warning: {place}: an escape gives no character of text, and is replaced")
             text, has_warned = whole, True
         yield text
+
+
+def _json_records(lines: Iterator[str], column: str, origin: object) -> Iterator[tuple[str, Any, bool]]:
+    """(its place, its value, whether it may hold a \\u escape) for each line, or each item of one array."""
+    is_first = True
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        if is_first and line.lstrip().startswith("["):
+            for index, item in enumerate(_decoded("\n".join([line, *lines]), origin, number), 1):
+                yield f"{origin}, item {index}", {column: item} if isinstance(item, str) else item, True
+            return
+        is_first = False
+        yield f"{origin}, line {number}", _decoded(line, origin, number), "\\u" in line
+
+
+def _decoded(text: str, origin: object, first_line: int) -> Any:
+    try:
+        return _DECODER.decode(text)
+    except (ValueError, RecursionError) as error:
+        line = first_line + getattr(error, "lineno", 1) - 1
+        problem = getattr(error, "msg", error)
+        raise InputError(f"{origin}, line {line}: {_EXPECTED} ({problem}). {_WHOLE_LINES}") from error
 
 
 def _parquet(path: Path | None, column: str) -> Iterator[list[str]]:
@@ -73,7 +113,7 @@ def _parquet(path: Path | None, column: str) -> Iterator[list[str]]:
     try:
         with path.open("rb") as file, pyarrow.parquet.ParquetFile(file) as table:
             if column not in table.schema_arrow.names:
-                raise InputError(f"{path}: {unknown('data.column', column, table.schema_arrow.names)}")
+                raise missing_column(column, table.schema_arrow.names, path)
             for batch in table.iter_batches(_BATCH_ROWS, columns=[column], use_threads=False):
                 yield [as_text(value, column, path) for value in batch[column].to_pylist()]
     except (OSError, pyarrow.ArrowException, UnicodeError) as error:

@@ -1,23 +1,37 @@
-"""A split of a Hub dataset, streamed through `datasets`."""
+"""A split of a Hub dataset, or of a folder that is laid out as one, streamed through `datasets`."""
 
 import gc
 import logging
 import os
 import threading
 import time
+import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
 from lmtrain.console import say
 from lmtrain.data import stdlib
-from lmtrain.data.rows import RETRY_SECONDS, MissingSplit, ReadError, Source, as_text, unwrapped
-from lmtrain.errors import InputError, unknown
+from lmtrain.data.rows import (
+    EDITION,
+    RETRY_SECONDS,
+    MissingSplit,
+    ReadError,
+    Source,
+    as_text,
+    missing_column,
+    unwrapped,
+)
+from lmtrain.errors import InputError
+from lmtrain.files import file_identity
 
 _BATCH_ROWS = 2000
 _SPLITS = {"train": ("train",), "valid": ("validation", "valid", "dev"), "test": ("test",)}
+_BOM = "\ufeff"
+_CARDS = ("README.md", ".huggingface.yaml")  # which say how a folder's files are read
 _OPENING = threading.Lock()  # `load_dataset` swaps tqdm's global lock, which fails when two threads do it
 _FIRST_CONTACT_SECONDS = RETRY_SECONDS[:4]  # a machine without a network should say so soon
 
@@ -25,7 +39,12 @@ Result = TypeVar("Result")
 
 
 def is_on_hub(dataset: str | None) -> bool:
-    return bool(dataset) and dataset != stdlib.NAME and not os.path.isdir(dataset or "")
+    return bool(dataset) and dataset != stdlib.NAME and not is_folder(dataset)
+
+
+def is_folder(dataset: str | None) -> bool:
+    """A path counts even if nothing is there, since no Hub dataset is named like one."""
+    return dataset is not None and (os.path.isdir(dataset) or os.path.isabs(dataset) or dataset.startswith("."))
 
 
 def commit_of(dataset: str, revision: str | None) -> str | None:
@@ -42,13 +61,24 @@ class HubSplit:
     column: str
     split: str
     unwraps: bool = True
+    edition: int = EDITION
     shard: Any = field(default=None, repr=False)  # an opened part of the split, to read in its place
 
     def __str__(self) -> str:
         return f"{self.dataset} ({self.split})"
 
     def identity(self) -> Any:
-        return self.dataset, self.name, self.revision, self.column, self.split, self.unwraps
+        reading = self.name, self.column, self.split, self.unwraps, self.edition
+        if not is_folder(self.dataset):
+            return self.dataset, self.revision, *reading
+        cards = [path for name in _CARDS if (path := Path(self.dataset, name)).is_file()]
+        return [file_identity(path) for path in (*cards, *self.files())], *reading
+
+    def files(self) -> list[Path]:
+        """Those of a folder that hold the split."""
+        splits = _retried(self.dataset, self._builder, RETRY_SECONDS).config.data_files
+        files = next((splits[name] for name in _SPLITS[self.split] if name in splits), [])
+        return [Path(file) for file in files if os.path.isfile(file)]
 
     def shards(self) -> list[Source]:
         dataset = self._open()
@@ -63,7 +93,9 @@ class HubSplit:
                 for table in tables:
                     self._require_column(table.column_names)
                     rows = [as_text(value, self.column, self) for value in table[self.column].to_pylist()]
-                    yield unwrapped(rows) if self.unwraps else rows
+                    if self.edition >= 3:
+                        rows = [row.removeprefix(_BOM) for row in rows]
+                    yield unwrapped(rows, self.edition) if self.unwraps else rows
             finally:
                 # A parquet stream that is still open when the interpreter exits aborts the process.
                 tables.close()
@@ -72,12 +104,25 @@ class HubSplit:
 
     def _require_column(self, names: list[str] | None) -> None:
         if names is not None and self.column not in names:
-            raise InputError(f"{self}: {unknown('data.column', self.column, names)}")
+            raise missing_column(self.column, names, self)
+
+    def _builder(self) -> Any:
+        if is_folder(self.dataset) and not os.path.isdir(self.dataset):
+            raise InputError(f"data.dataset: there is no folder {self.dataset}. For files, set data.train")
+        if Path(self.dataset, "state.json").is_file():
+            raise InputError(f"{self.dataset} was written by `save_to_disk`: write it with `to_parquet` instead")
+        with _OPENING:
+            builder = _datasets().load_dataset_builder(self.dataset, self.name, revision=self.revision)
+        if builder.name == "csv" and self.edition >= 3:
+            # pandas reads `007` as 7, and `NA` as missing even after a converter. `rows` removes the mark again.
+            builder.config.converters = {self.column: lambda cell: _BOM + cell}
+        return builder
 
     def _open(self) -> Any:
         def load() -> Any:
+            builder = self._builder()
             with _OPENING:
-                return _datasets().load_dataset(self.dataset, self.name, revision=self.revision, streaming=True)
+                return builder.as_streaming_dataset()
 
         splits = _retried(self.dataset, load, RETRY_SECONDS)
         for name in _SPLITS[self.split]:
@@ -93,7 +138,8 @@ def _reading(dataset: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # the Hub client, its HTTP library and Arrow share no base class
-        raise ReadError(f"cannot read {dataset} from the Hub at {_datasets().config.HF_ENDPOINT}: {error}") from error
+        where = "" if is_folder(dataset) else f" from the Hub at {_datasets().config.HF_ENDPOINT}"
+        raise ReadError(f"cannot read {dataset}{where}: {error}") from error
 
 
 def _retried(dataset: str, work: Callable[[], Result], waits: Sequence[float]) -> Result:
@@ -127,4 +173,5 @@ def _datasets() -> ModuleType:
     datasets.config.USE_PARQUET_EXPORT = False  # metadata from a second service, which mirrors lack
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(logging.CRITICAL)  # it logs what it then raises
+    warnings.filterwarnings("ignore", "Both a converter and dtype")  # for a CSV whose card gives the types
     return datasets

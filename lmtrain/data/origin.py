@@ -1,6 +1,7 @@
 """Which text a run began on: the commit of a Hub dataset, or the content of each file of a stream."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from lmtrain.config.data import DataConfig
 from lmtrain.console import progress
@@ -18,12 +19,13 @@ class Origin:
     revision: str | None = None  # as the config gives it
     commit: str | None = None
     shards: list[list[int]] = field(default_factory=list)  # each file's size and checksum
+    longest_row: int | None = None  # tokens at which a run's batches cut a row; else data.seq_len
 
     @classmethod
     def of(cls, data: DataConfig, commit: str | None = None) -> "Origin":
         if hub.is_on_hub(data.dataset):
             return cls(data.dataset, data.revision, commit or hub.commit_of(data.dataset or "", data.revision))
-        paths, shards = find_files(data.train, "data.train") if data.streaming else [], []
+        paths, shards = _training_files(data) if data.streaming else [], []
         with progress("taking checksums", len(paths)) as update:
             for done, path in enumerate(paths):
                 update(done, f"{done:,} of {len(paths):,} files")
@@ -45,7 +47,13 @@ class Origin:
                 f"{problem}: it began on commit {self.commit} of {self.dataset}. "
                 "Set data.revision to that, or choose another run.dir"
             )
-        if self.shards != now.shards:
-            pairs = zip(find_files(data.train, "data.train"), self.shards, now.shards, strict=False)
+        if self.shards and self.shards != now.shards:  # earlier releases recorded none for a folder
+            pairs = zip(_training_files(data), self.shards, now.shards, strict=False)
             changed = next((path for path, before, after in pairs if before != after), "the set of files")
             raise InputError(f"{problem}: {changed} has changed. Restore it, or choose another run.dir")
+
+
+def _training_files(data: DataConfig) -> list[Path]:
+    if data.dataset and hub.is_folder(data.dataset):
+        return hub.HubSplit(data.dataset, data.name, data.revision, data.column, "train").files()
+    return find_files(data.train, "data.train")

@@ -1,14 +1,29 @@
 """What every source of text gives: lists of rows, cleaned of what is no part of the text."""
 
 import re
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from typing import Any, Protocol
 
-from lmtrain.errors import InputError
+from lmtrain.errors import InputError, unknown
 
 RETRY_SECONDS = (1, 2, 4, 8, 15, 30, 60, 120)  # between attempts after a ReadError
 
-_WRAPPED = re.compile(r"\s*<s>(?:\s(.*))?\s</s>\s*", re.DOTALL)
+# A run goes on reading its text by the rules under which it began. Before edition 3, only a suffix gave a format,
+# `<s>` and `</s>` were removed only as a pair, and the cells of a dataset's CSV were typed as pandas guessed.
+EDITION = 3
+
+OPENING = re.compile(r"\A\s*<s>(?:\s|\Z)")
+CLOSING = re.compile(r"(?:\A|\s)(?:</s>|<eos>)\s*\Z")
+PAIR = re.compile(r"\s*<s>(?:\s(.*))?\s</s>\s*", re.DOTALL)
+_TURNS = {"messages": "content", "conversation": "content", "conversations": "value"}
+_EXCHANGES = (
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("instruction", "input", "output"),
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("question", "answer"),
+)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -32,15 +47,39 @@ class Source(Protocol):
 
 def as_text(value: Any, column: str, origin: object) -> str:
     if value is not None and not isinstance(value, str):
-        raise InputError(f"{origin}: column '{column}' holds {type(value).__name__} values, not text")
+        advice = _on_joining([column])
+        raise InputError(f"{origin}: column '{column}' holds {type(value).__name__} values, not text{advice}")
     return value or ""
 
 
-def unwrapped(rows: list[str]) -> list[str]:
-    """`<s> words </s>` becomes `words`, since every row gets its own start and end."""
-    if "</s>" not in "".join(rows):
+def missing_column(column: str, names: Collection[str], origin: object) -> InputError:
+    return InputError(f"{origin}: {unknown('data.column', column, names)}{_on_joining(names)}")
+
+
+def _on_joining(names: Collection[str]) -> str:
+    """For rows whose text is in several parts. How a model expects those to be joined can't be guessed."""
+    chats = [("chat messages", f".{name}[].{field}") for name, field in _TURNS.items() if name in names]
+    exchanges = [
+        ("a prompt and its completion", ", ".join(f".{name}" for name in fields))
+        for fields in _EXCHANGES
+        if all(name in names for name in fields)
+    ]
+    if not (found := chats + exchanges):
+        return ""
+    kind, parts = found[0]
+    return (
+        f"\nThese rows hold {kind}, and lmtrain reads one text a row. Join the parts first, with the model's chat "
+        f"template if it has one, or for JSONL with: jq -c '{{text: ([{parts}] | join(\" \"))}}' IN.jsonl > OUT.jsonl"
+    )
+
+
+def unwrapped(rows: list[str], edition: int = EDITION) -> list[str]:
+    """Without an opening `<s>`, or a closing `</s>` or `<eos>`, since every row gets its own start and end."""
+    if "s>" not in "".join(rows):
         return rows
-    return [match[1] or "" if (match := _WRAPPED.fullmatch(row)) else row for row in rows]
+    if edition < 3:
+        return [match[1] or "" if (match := PAIR.fullmatch(row)) else row for row in rows]
+    return [CLOSING.sub("", OPENING.sub("", row)) for row in rows]
 
 
 def encodable(text: str) -> str:

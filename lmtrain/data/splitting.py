@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from lmtrain.data.rows import EDITION, unwrapped
 from lmtrain.data.subwords import BYTE_LETTERS, Encoded, Subwords, byte_level, tokenizer_spec
 
 EOS, UNK, UPPER_UNK = "<eos>", "<unk>", "<UNK>"
@@ -25,6 +26,12 @@ _PRE_TOKENIZERS: dict[str, list[dict[str, Any]]] = {
     "words": [{"type": "Whitespace"}, {"type": "Punctuation", "behavior": "Isolated"}],
     "characters": [{"type": "FixedLength", "length": 1}],
 }
+# `Lowercase` takes one letter at a time. So it misses that a sigma ends a word, and gives İ a second dot.
+_LOWERCASE: list[dict[str, Any]] = [
+    {"type": "Replace", "pattern": {"Regex": r"Σ(?<=[\p{L}\p{M}]Σ)(?![\p{L}\p{M}])"}, "content": "ς"},
+    {"type": "Lowercase"},
+    {"type": "Replace", "pattern": {"String": "i\u0307"}, "content": "i"},
+]
 _ROW_END = 0xFF  # a byte that UTF-8 never uses
 _MOST_REMEMBERED = 1 << 19
 _UNSEEN = 2**32 - 1
@@ -42,14 +49,22 @@ class Splitting:
     collapse_spaces: bool = False  # before a subword tokenizer, as the first release did
     keeps_markers: bool = False  # `<s>` and `</s>` around a line are tokens, as the first release read them
     row_markers: list[int] = field(default_factory=list)  # a pretrained model's start and end, which a row may carry
+    lowercases_by_letter: bool = False  # as vocabularies before edition 3 were made
+    edition: int = EDITION  # of the rules by which its run reads rows
 
     @property
     def is_plain(self) -> bool:
         return self.split == "whitespace" and not self.normalizers()
 
     def normalizers(self) -> list[dict[str, Any]]:
-        names = [(self.normalize or "").upper(), "Lowercase" * self.lowercase]
-        return [{"type": name} for name in names if name]
+        steps: list[dict[str, Any]] = [{"type": self.normalize.upper()}] if self.normalize else []
+        if self.lowercase:
+            steps += [{"type": "Lowercase"}] if self.lowercases_by_letter else _LOWERCASE
+        return steps
+
+    def unwrapped(self, rows: list[str]) -> list[str]:
+        """Without the markers that the model's training text lost."""
+        return rows if self.keeps_markers else unwrapped(rows, self.edition)
 
     def steps(self, *after: dict[str, Any]) -> dict[str, Any]:
         """As parts of a tokenizer's JSON."""
@@ -79,6 +94,12 @@ class Splitting:
         """`ids` must answer for any word."""
         return _Characters(self, ids, eos) if self.split == "characters" else _Words(self, ids, eos, split)
 
+    def splitter_json(self) -> str:
+        """A tokenizer whose ids are the bytes of the text's tokens, plus 256 on the last byte of each."""
+        pieces = dict(zip([*BYTE_LETTERS, *(f"{letter}</w>" for letter in BYTE_LETTERS)], itertools.count()))
+        model = {"type": "BPE", "vocab": pieces, "merges": [], "end_of_word_suffix": "</w>"}
+        return tokenizer_spec(model, **self.steps(byte_level()))
+
     @cached_property
     def _normalizer(self) -> Subwords:
         model = {"type": "BPE", "vocab": dict(zip(BYTE_LETTERS, itertools.count())), "merges": []}
@@ -86,9 +107,7 @@ class Splitting:
 
     @cached_property
     def _splitter(self) -> Subwords:
-        pieces = dict(zip([*BYTE_LETTERS, *(f"{letter}</w>" for letter in BYTE_LETTERS)], itertools.count()))
-        model = {"type": "BPE", "vocab": pieces, "merges": [], "end_of_word_suffix": "</w>"}
-        return Subwords(tokenizer_spec(model, **self.steps(byte_level())))
+        return Subwords(self.splitter_json())
 
 
 def _is_normalized(form: Any, text: str) -> bool:

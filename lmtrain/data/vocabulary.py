@@ -18,7 +18,8 @@ from lmtrain.files import format_header, parse_stored, released_splitting
 OUTSIDE = 2**32 - 1  # the id of a word that the vocabulary lacks
 UNKNOWN = 2**31  # in `encode_block`, such a word is this plus its length in bytes
 
-_VERSION = 2  # version 1 has no `splitting` or `released`
+_VERSION = 3  # version 1 has no `splitting` or `released`, and version 2's `splitting` has no `edition`
+_MOST_UNFINISHED_BYTES = 3  # of a character in UTF-8
 _OTHER_SPACE = re.compile(r"[^\S ]")
 _BYTES = {letter: byte for byte, letter in enumerate(BYTE_LETTERS)}
 
@@ -84,13 +85,21 @@ class Vocabulary:
         return bytes(map(_BYTES.__getitem__, word)).decode(errors="backslashreplace")
 
     def continued(self, text: str, ids: list[int]) -> str:
-        """`text` with the ids spelled out after it."""
+        """`text` with the ids spelled out after it. Bytes that make no whole character are left out."""
         if self.tokenizer_json is None:
             return spacing.continued(self.splitting, text, [self.words[index] for index in ids])
         own = [index for index in self.encode([text])[0] if index != OUTSIDE]
         # Decoded together, since a piece may or may not start a new word.
-        before, after = map(self._subwords.decode, (own, own + ids))
-        return (text if before.endswith(" ") else text.rstrip(" ")) + after[len(before) :]
+        before = self._subwords.decode(own)
+        # Under byte fallback, an unfinished character also spoils the whole ones before it.
+        stops = range(len(ids), max(0, len(ids) - _MOST_UNFINISHED_BYTES) - 1, -1)
+        added = (self._subwords.decode(own + ids[:stop])[len(before) :].replace("\ufffd", "") for stop in stops)
+        return (text if before.endswith(" ") else text.rstrip(" ")) + max(added, key=len)
+
+    @property
+    def other_names(self) -> dict[str, int]:
+        """Spellings of the unknown word that aren't unknown themselves."""
+        return {} if self.released or self.unk is None else {UNK: self.unk, UPPER_UNK: self.unk}
 
     @cached_property
     def _subwords(self) -> Subwords:
@@ -102,8 +111,7 @@ class Vocabulary:
 
     @cached_property
     def _encode_words(self) -> Encode:
-        other_names = {} if self.released or self.unk is None else {UNK: self.unk, UPPER_UNK: self.unk}
-        return self.splitting.encoder(_AnyWord(other_names | self.ids), self.eos, self._split)
+        return self.splitting.encoder(_AnyWord(self.other_names | self.ids), self.eos, self._split)
 
     @cached_property
     def _split(self) -> Callable[[str], list[str]]:
@@ -161,6 +169,8 @@ def _without_markers(encoded: Encoded, start: int, end: int | None) -> Encoded:
 
 def stored_splitting(stored: dict[str, object]) -> Splitting:
     try:
+        if stored and "edition" not in stored:  # an empty one is that of another toolkit's n-gram model
+            stored = stored | {"edition": 2, "lowercases_by_letter": stored.get("lowercase", False)}
         splitting = Splitting(**stored)  # type: ignore[arg-type]
         splitting.steps()
     except (KeyError, TypeError, AttributeError) as error:

@@ -6,10 +6,13 @@ import os
 from pathlib import Path
 
 import kenlm
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from toy import run_process
 from xopen import xopen
 
+from lmtrain.data.sources import LocalFiles
 from lmtrain.ngram.files import read_ngram
 from lmtrain.storage.locate import open_model
 
@@ -29,9 +32,13 @@ def write(name, text):
     return name
 
 
-def table(name, **dialect):
+def json_lines(column):
+    return "".join(json.dumps({"n": 1, column: row}) + "\n" for row in ROWS)
+
+
+def table(name, clips=True, **dialect):
     with open(name, "w", newline="", encoding="utf-8-sig") as file:
-        csv.writer(file, **dialect).writerows([("clip", "said"), *enumerate(ROWS)])
+        csv.writer(file, **dialect).writerows(row if clips else row[1:] for row in [("clip", "said"), *enumerate(ROWS)])
     return name
 
 
@@ -54,6 +61,19 @@ CORPORA = {
     "tsv, never quoted": lambda: [write("c.tsv", "text\n" + PLAIN)],
     "format given": lambda: [table("c.dat"), "data.column=said", "data.format=csv"],
     "markers": lambda: [write("c.txt", "".join(f"<s> {row} </s>\n" for row in ROWS))],
+    "only the opening marker": lambda: [write("c.txt", "".join(f"<s> {row}\n" for row in ROWS))],
+    "only the closing marker": lambda: [write("c.txt", "".join(f"{row} </s>\n" for row in ROWS))],
+    "a closing <eos>": lambda: [write("c.txt", "".join(f"{row} <eos> \n" for row in ROWS))],
+    "json array": lambda: [write("c.json", json.dumps([{"text": row} for row in ROWS], indent=1))],
+    "json array of strings": lambda: [write("c.json", json.dumps(ROWS))],
+    "json array, no suffix": lambda: [write("c", json.dumps([{"text": row} for row in ROWS], indent=1))],
+    "jsonl, no suffix": lambda: [write("c", json_lines("text"))],
+    "jsonl, compressed": lambda: [write("part-0.gz", json_lines("said")), "data.column=said"],
+    "jsonl as .txt": lambda: [write("c.txt", json_lines("said")), "data.column=said"],
+    "csv, no suffix": lambda: [table("c"), "data.column=said"],
+    "tsv as .txt": lambda: [table("c.txt", delimiter="\t"), "data.column=said"],
+    "one column, no suffix": lambda: [table("c", clips=False), "data.column=said"],
+    "parquet, no suffix": lambda: [pq.write_table(pa.table({"text": ROWS}), "c") or "c"],
     "control characters": lambda: [write("c.txt", PLAIN.replace("fox naps", "fox\0naps") + "\x1a")],
     "empty file among many": lambda: [write("c1.txt", PLAIN) and write("c2.txt", "") and "c?.txt"],
     "jsonl.zst": lambda: [write("c.jsonl.zst", "".join(json.dumps({"text": row}) + "\n" for row in ROWS))],
@@ -64,6 +84,24 @@ CORPORA = {
 @pytest.mark.parametrize("kind", CORPORA)
 def test_corpus_gives_the_plain_text_s_model(kind, estimated):
     assert estimated(*CORPORA[kind]()) == estimated(write("plain.txt", PLAIN))
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["{", "  return 0;", "}"],
+        ["{laughs} red fox", "{coughs} owl"],
+        ['{"a": 1}', "is an object", "in JSON"],
+        ['{"Red fox," she said}', "and left"],
+        ["[1] red fox", "[2] owl"],
+        ["PAR1 is a gene"],
+        ["text, and more text", "red, fox", "owl, naps", "fox, naps"],
+        ["yes,no", "red fox", "owl naps", "fox naps"],
+    ],
+)
+def test_text_that_only_resembles_another_format_is_text(lines):
+    source = LocalFiles([Path(write("notes", "\n".join(lines) + "\n"))], "text", "utf-8")
+    assert list(source.rows()) == [lines]
 
 
 def test_broken_escape_is_replaced_with_a_warning_and_exports(cli, fit):
@@ -86,6 +124,13 @@ def test_broken_escape_is_replaced_with_a_warning_and_exports(cli, fit):
         ),
         ("c.txt.xz", b"\xfd7zXZ\0\0\4", "c.txt.xz: it is cut short or damaged"),
         ("c.jsonl", b"fox\n", "c.jsonl, line 1: expected one JSON object a line"),
+        ("c.json", b'[\n{"text": "fox"},\n{"text" "owl"}]', "c.json, line 3: expected one JSON object a line, or one"),
+        ("c.json", b'[{"text": "fox"}, {"said": "owl"}]', "c.json, item 2: unknown data.column 'text'"),
+        ("c", b'{"said": "fox"}\n', "c, line 1: unknown data.column 'text'. Choose from: said"),
+        ("c", b'{"text": "fox"}\n{"text": "o\n{"text": "fox"}\n', "c, line 2: expected one JSON object a line"),
+        ("c", b"clip,said\n1,red fox\n2,owl\n3,fox naps\n", "c, line 1: unknown data.column 'text'"),
+        ("c.jsonl", b'{"messages": [{"content": "fox"}]}', """jq -c '{text: ([.messages[].content] | join(" "))}'"""),
+        ("c.jsonl", b'{"prompt": "red", "completion": "fox"}', "{text: ([.prompt, .completion] | join("),
     ],
 )
 def test_unreadable_corpus_is_named(cli, name, content, message):

@@ -16,6 +16,7 @@ from lmtrain.data.cache import prepare
 from lmtrain.data.splitting import Splitting
 from lmtrain.data.subwords import BYTE_LETTERS, byte_level, tokenizer_spec
 from lmtrain.data.vocabulary import Vocabulary
+from lmtrain.data.vocabulary_files import from_tokenizer
 from lmtrain.storage.export import tokenizer_json
 from lmtrain.storage.locate import open_model
 
@@ -47,6 +48,9 @@ def train(fit):
         (["vocab.split=words"], "«Привет», мир! <unk> नमस्ते", "«|Привет|»|,|мир|!|<unk>|नमस्ते"),
         (["vocab.split=characters"], "白日 a\tb🙂", "白|日| |a|\t|b|🙂"),
         (["vocab.lowercase=true"], "ÉTÉ City", "été|city"),
+        (["vocab.lowercase=true"], "ΦΩΣ ΚΟΣΜΟΣ, Σ φως", "φως|κοσμος,|σ|φως"),
+        (["vocab.lowercase=true", "vocab.split=words"], "İKİ I\u0307L ΓΗΣ!", "iki|il|γης|!"),
+        (["vocab.lowercase=true", "vocab.split=characters"], "ΩΣ İ", "ω|ς| |i"),
         (["vocab.normalize=nfc"], "cafe\u0301 ﬁn", "café|ﬁn"),
         (["vocab.normalize=NFKC", "vocab.split=characters", "vocab.lowercase=true"], "ﬁＡe\u0301", "f|i|a|é"),
     ],
@@ -60,7 +64,7 @@ def test_splitting(keys, text, expected):
 
 @pytest.mark.parametrize("split", ["whitespace", "words", "characters"])
 def test_fast_splitting_agrees_with_the_exported_tokenizer(split):
-    chance, letters = random.Random(0), [*"aB9_-.,'\"( ) \tÉß中。🙂ﬁ", "e\u0301", "\u00a0", "\u3000"]
+    chance, letters = random.Random(0), [*"aB9_-.,'\"( ) \tÉßΣİ中。🙂ﬁ", "e\u0301", "\u00a0", "\u3000"]
     rows = ["".join(chance.choices(letters, k=chance.randrange(30))) for _ in range(300)]
     data = prepared("\n".join(rows) + "\n", f"vocab.split={split}", "vocab.lowercase=true", "vocab.normalize=nfkc")
     reference = tokenizers.Tokenizer.from_str(tokenizer_json(data.vocabulary))
@@ -164,4 +168,26 @@ def test_the_text_config_needs_only_a_file(text, split, cli):
 
 def test_a_released_vocabulary_splits_as_it_did():
     stored = Vocabulary.from_json((ROOT / "tests/stored/v1/tree/vocab.json").read_text(), "the test")
-    assert stored.released and stored.splitting == Splitting()
+    assert stored.released and stored.splitting == Splitting(edition=2)
+
+
+def test_a_vocabulary_that_was_lowercased_letter_by_letter_still_is():
+    stored = json.loads(Vocabulary.from_words(["φωσ", "i\u0307l"], Splitting(lowercase=True)).to_json())
+    del stored["splitting"]["edition"], stored["splitting"]["lowercases_by_letter"]
+    vocabulary = Vocabulary.from_json(json.dumps(stored | {"version": 2}), "the test")
+    assert Vocabulary.from_json(vocabulary.to_json(), "the test").encode(["ΦΩΣ İL"]) == [[0, 1]]
+    assert vocabulary.splitting.unwrapped(["<s> a", "<s> a </s>"]) == ["<s> a", "a"]
+
+
+@pytest.mark.parametrize("spelling", ["byte level", "byte fallback"])
+def test_a_continuation_has_only_whole_characters(spelling):
+    if spelling == "byte level":
+        model = {"vocab": {letter: byte for byte, letter in enumerate(BYTE_LETTERS)}}
+        steps = {"pre_tokenizer": byte_level(), "decoder": byte_level()}
+    else:
+        model = {"vocab": {f"<0x{byte:02X}>": byte for byte in range(256)}, "byte_fallback": True}
+        steps = {"decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]}}
+    vocabulary = from_tokenizer(tokenizer_spec({"type": "BPE", "merges": [], **model}, **steps), Splitting())
+    ids = list("船🙂早".encode())
+    found = [vocabulary.continued("小", ids[:count]) for count in range(11)]
+    assert found == ["小"] * 3 + ["小船"] * 4 + ["小船🙂"] * 3 + ["小船🙂早"]
