@@ -25,18 +25,20 @@ class Order(Protocol):
     def batch(self, index: int) -> Planned: ...
 
 
-def training_order(text: Text, data: DataConfig, seed: int) -> Order:
+def training_order(text: Text, data: DataConfig, seed: int, longest_row: int | None = None) -> Order:
     if len(text) < data.batch_size * data.seq_len:
         raise InputError(
             f"the training text has {len(text):,} tokens, fewer than one batch of data.batch_size × data.seq_len = "
             f"{data.batch_size} × {data.seq_len}. Lower those, or add text"
         )
-    return block_order(text, data, seed)
+    return block_order(text, data, seed, longest_row)
 
 
-def block_order(text: Text, data: DataConfig, seed: int) -> Order:
+def block_order(text: Text, data: DataConfig, seed: int, longest_row: int | None = None) -> Order:
     """For a text of any length."""
-    return (_Lanes if data.mode == "continuous" else _Rows)(text, data.batch_size, data.seq_len, seed)
+    if data.mode == "continuous":
+        return _Lanes(text, data.batch_size, data.seq_len, seed)
+    return _Rows(text, data.batch_size * data.seq_len, longest_row or data.seq_len, seed)
 
 
 class _Lanes:
@@ -61,11 +63,14 @@ class _Rows:
     """Independent rows, batched with others of their length, so that there is next to no padding.
 
     Rows are dealt into blocks like cards, so a block samples the whole text and memory doesn't grow with it.
-    A row longer than `seq_len` is cut into pieces, each starting from the word before it.
+    A row longer than `longest` is cut into pieces, each starting from the word before it.
     """
 
-    def __init__(self, text: Text, batch_size: int, seq_len: int, seed: int) -> None:
-        self._text, self._seq_len, self._seed, self._budget = text, seq_len, seed, batch_size * seq_len
+    def __init__(self, text: Text, budget: int, longest: int, seed: int) -> None:
+        self._text = text
+        self._budget = budget
+        self._longest = longest
+        self._seed = seed
         self._blocks = -(-len(text.row_ends) // _BLOCK_ROWS)
         self._shuffled = lru_cache(1)(self._shuffle)
         # Shuffling only reorders rows of equal length, so a block has as many batches in every pass.
@@ -81,10 +86,10 @@ class _Rows:
 
     def _shuffle(self, epoch: int, block: int) -> list[Spans]:
         lower, upper = row_bounds(self._text, np.arange(block, len(self._text.row_ends), self._blocks))
-        pieces = -(-(upper - lower) // self._seq_len)
+        pieces = -(-(upper - lower) // self._longest)
         lower, upper = np.repeat(lower, pieces), np.repeat(upper, pieces)
-        start = lower + self._seq_len * (np.arange(len(lower)) - np.repeat(np.cumsum(pieces) - pieces, pieces))
-        spans = Spans(start, start, np.minimum(start + self._seq_len, upper), lower, upper)
+        start = lower + self._longest * (np.arange(len(lower)) - np.repeat(np.cumsum(pieces) - pieces, pieces))
+        spans = Spans(start, start, np.minimum(start + self._longest, upper), lower, upper)
         random = np.random.default_rng([self._seed, epoch, block + 1])
         spans = spans.take(np.lexsort((random.random(len(start)), spans.feed - spans.stop)))
         batches = cut_by_budget(spans.stop - spans.feed, self._budget)

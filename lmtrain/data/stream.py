@@ -173,10 +173,19 @@ class _Feed:
 class Stream:
     """The global batches of a source. All ranks must read them together."""
 
-    def __init__(self, source: Source, vocabulary: Vocabulary, data: DataConfig, seed: int, holds_out: bool) -> None:
+    def __init__(
+        self,
+        source: Source,
+        vocabulary: Vocabulary,
+        data: DataConfig,
+        seed: int,
+        holds_out: bool,
+        longest_row: int | None = None,
+    ) -> None:
         self.vocabulary, self.data, self.seed, self.closed = vocabulary, data, seed, False
         self.shards, self._holds_out = source.shards(), holds_out
         self.shard_count = len(self.shards)
+        self._longest_row = longest_row
 
     def wants(self, row: str) -> bool:
         return not (self._holds_out and is_held_out(row)) and (self.data.mode == "continuous" or bool(row.strip()))
@@ -191,7 +200,7 @@ class Stream:
         try:
             while blocks := _next_round(feeds):
                 text = _joined([block.text for block in blocks.values()])
-                order = block_order(text, self.data, next(iter(blocks.values())).order_seed)
+                order = block_order(text, self.data, next(iter(blocks.values())).order_seed, self._longest_row)
                 at_start = tuple(blocks[index].start if index in blocks else at for index, at in enumerate(positions))
                 for index in range(done, order.batches_per_epoch):
                     yield text, order.batch(index), Position(at_start, index + 1)

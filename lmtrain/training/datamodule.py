@@ -1,6 +1,6 @@
 """The LightningDataModule: a config's text, as batches for training and for exact evaluation."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from lmtrain.console import say
 from lmtrain.corpus import Corpus
 from lmtrain.data.cache import Prepared, encode_text, prepare
 from lmtrain.data.order import Order, training_order
+from lmtrain.data.origin import Origin
 from lmtrain.data.sources import MissingSplit
 from lmtrain.data.stream import Stream
 from lmtrain.data.token_files import Text
@@ -24,6 +25,7 @@ from lmtrain.files import digest
 from lmtrain.scoring.evaluate import BATCH_SIZE, span_batches
 from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.training.loader import CachedLoader, EvaluationLoader, StreamLoader
+from lmtrain.training.long_rows import longest_row, note_on_cut_rows
 
 
 class TextDataModule(LightningDataModule):
@@ -32,14 +34,18 @@ class TextDataModule(LightningDataModule):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self._data, self._vocab, self._seed = config.data, config._vocabulary, config.run.seed
-        self._encoder = config.encoder_options
+        self._encoder = config.architecture.encoder
         self._loader: CachedLoader | StreamLoader | None = None
         self._stored: Vocabulary | None = None
-        self._commit: str | None = None
+        self._began_on: Origin | None = None
 
     def continue_run(self, saved: Checkpoint) -> None:
-        """Before the text is read. It then comes from the commit, and is split in the way, that the run began with."""
-        self._stored, self._commit = saved.vocabulary, saved.origin.commit_for(self._data)
+        """The text then comes from the commit, and is split and batched in the way, that the run began with."""
+        if self._stored is None:
+            for name in ("prepared", "order", "stream", "corpus", "fingerprint"):  # made as for a new run
+                vars(self).pop(name, None)
+        self._stored = saved.vocabulary
+        self._began_on = saved.origin
 
     def require_same_shards(self, saved: Checkpoint) -> None:
         if self._data.streaming and "origin" in saved.training:  # the first release recorded none
@@ -47,20 +53,30 @@ class TextDataModule(LightningDataModule):
 
     @cached_property
     def prepared(self) -> Prepared:
-        if isinstance(self._encoder, HfOptions) and self._stored is None:
-            checked_config(self._encoder, self._data.seq_len)
-        return prepare(self._data, self._vocab, self._stored, self._commit)
+        if self._began_on is not None:
+            commit = self._began_on.commit_for(self._data)
+            longest = self._began_on.longest_row
+        else:
+            if isinstance(self._encoder.options, HfOptions):
+                checked_config(self._encoder.options, self._data.seq_len)
+            commit = None
+            longest = longest_row(self._data, self._encoder) if self._data.mode == "sentences" else None
+        prepared = prepare(self._data, self._vocab, self._stored, commit)
+        return replace(prepared, origin=replace(prepared.origin, longest_row=longest))
 
     @cached_property
     def order(self) -> Order:
-        return training_order(self.prepared.train, self._data, self._seed)
+        return training_order(self.prepared.train, self._data, self._seed, self.prepared.origin.longest_row)
 
     @cached_property
     def stream(self) -> Stream | None:
         if not self._data.streaming:
             return None
-        source = self.prepared.source(self._data, "train")
-        return Stream(source, self.prepared.vocabulary, self._data, self._seed, self.prepared.held_out)
+        prepared = self.prepared
+        source = prepared.source(self._data, "train")
+        return Stream(
+            source, prepared.vocabulary, self._data, self._seed, prepared.held_out, prepared.origin.longest_row
+        )
 
     @property
     def batches_per_epoch(self) -> int | None:
@@ -110,6 +126,7 @@ class TextDataModule(LightningDataModule):
             trainer.strategy.root_device,
         )
         self._close()
+        self._report_cut_rows()
         if self.stream is None:
             self._loader = CachedLoader(self.prepared.train, self.order, *reading)
         elif len(set(ranks.gather_objects(digest(asdict(self.prepared.origin))))) > 1:
@@ -143,6 +160,12 @@ class TextDataModule(LightningDataModule):
 
     def on_exception(self, exception: BaseException) -> None:
         self._close()
+
+    def _report_cut_rows(self) -> None:
+        if self._data.mode == "sentences":
+            longest = self.prepared.origin.longest_row or self._data.seq_len
+            if note := note_on_cut_rows(self.prepared.train, longest, self._data, self._encoder):
+                say(note)
 
     def _close(self) -> None:
         if self._loader is not None:
