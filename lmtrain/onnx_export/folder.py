@@ -3,9 +3,13 @@
 import json
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from lmtrain.data.older_tokenizers import in_older_format
+from lmtrain.data.rows import CLOSING, OPENING, PAIR
+from lmtrain.data.vocabulary import Vocabulary
 from lmtrain.errors import InputError, require_extra
 from lmtrain.files import format_header
 from lmtrain.onnx_export.graph import INT, Graph
@@ -50,13 +54,35 @@ def write_onnx(checkpoint: Checkpoint, folder: Path, *, int8: bool = False) -> N
             for name, (kind, shape) in step.state.items()
         }
         facts = {"words": len(vocabulary), "eos": vocabulary.eos, "unk": vocabulary.unk, "int8": int8, "start": state}
+        facts["text"] = _reading(vocabulary)
         texts = {
             "model.json": json.dumps(format_header("onnx", _VERSION) | facts, indent=2),
-            "tokenizer.json": tokenizer_json(vocabulary),
+            "tokenizer.json": _plain_tokenizer(vocabulary),
             "runner.py": files(__package__).joinpath("runner.py").read_text(encoding="utf-8"),
         }
+        if vocabulary.tokenizer_json is None:
+            texts["splitter.json"] = vocabulary.splitting.splitter_json()
         for name, text in texts.items():
             (partial / name).write_text(text, encoding="utf-8")
+
+
+def _plain_tokenizer(vocabulary: Vocabulary) -> str:
+    """Without padding or truncation, and in the format that every version of `tokenizers` reads."""
+    spec = json.loads(in_older_format(tokenizer_json(vocabulary)))
+    return json.dumps(spec | {"padding": None, "truncation": None})
+
+
+def _reading(vocabulary: Vocabulary) -> dict[str, Any]:
+    """What the runner needs beside the tokenizer, to read a line as lmtrain does."""
+    splitting = vocabulary.splitting
+    lone = [[OPENING.pattern, ""], [CLOSING.pattern, ""]]
+    markers = lone if splitting.edition >= 3 else [[rf"(?s)\A{PAIR.pattern}\Z", r"\1"]]
+    return {
+        "replace": [] if splitting.keeps_markers else markers,
+        "split": "subwords" if vocabulary.tokenizer_json else splitting.split,
+        "collapse_spaces": splitting.collapse_spaces,
+        "other_names": vocabulary.other_names,
+    }
 
 
 def _save(graph: Graph, path: Path) -> None:

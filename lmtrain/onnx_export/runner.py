@@ -1,17 +1,21 @@
 """Runs an ONNX export with onnxruntime and numpy alone. Each export holds a copy, to use or to port.
 
-python runner.py "a sentence"    prints its log-probability. That needs `tokenizers` too
+python runner.py "a sentence"    prints its log-probability, as `lmtrain score` does. That needs `tokenizers` too
 """
 
 import json
+import math
+import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime
 
 State = dict[str, np.ndarray]  # every array has the batch first
+
+NATS_A_BYTE = 8 * math.log(2)
 
 
 class Runner:
@@ -46,10 +50,85 @@ class Runner:
         return total + float(self.candidates(state, [[self.facts["eos"]]])[0, 0])
 
 
-if __name__ == "__main__":
+class Line(NamedTuple):
+    ids: list[int]
+    spelling_cost: float  # in nats: each unknown word's bytes and one more, beside its <unk>
+
+
+class Reader:
+    """Turns a line of text into ids, as lmtrain does."""
+
+    def __init__(self, folder: str | Path) -> None:
+        facts = json.loads(Path(folder, "model.json").read_text(encoding="utf-8"))
+        self._unk = facts["unk"]
+        self._rules = facts["text"]
+        spec = json.loads(Path(folder, "tokenizer.json").read_text(encoding="utf-8"))
+        if self._rules["split"] == "subwords":
+            self._tokenizer = _tokenizer(Path(folder, "tokenizer.json"))
+            self._ids = self._tokenizer.get_vocab()
+        else:
+            self._tokenizer = _tokenizer(Path(folder, "splitter.json"))
+            self._ids = self._rules["other_names"] | spec["model"]["vocab"]
+        self._is_plain = self._rules["split"] == "whitespace" and not spec["normalizer"]
+        self._unk_spelling = next((word for word, index in self._ids.items() if index == self._unk), "")
+
+    def read(self, text: str) -> Line:
+        text = text.removeprefix("\ufeff").rstrip("\r\n").replace("\0", " ")
+        for pattern, replacement in self._rules["replace"]:  # such as an opening <s>
+            text = re.sub(pattern, replacement, text)
+        if self._rules["split"] == "subwords":
+            return self._pieces(" ".join(text.split()) if self._rules["collapse_spaces"] else text)
+        tokens = self._split(text) if self._rules["split"] == "characters" else self._words(text)
+        unknown_bytes = sum(len(token.encode()) + 1 for token in tokens if token not in self._ids)
+        return Line([self._ids.get(token, self._unk) for token in tokens], unknown_bytes * NATS_A_BYTE)
+
+    def _words(self, text: str) -> list[str]:
+        words = []
+        for run in re.findall(r"[^ \t-\r]+", text):
+            for chunk in [run] if run in self._ids else run.split():  # a known word may hold a no-break space
+                is_whole = self._is_plain or chunk in ("<eos>", "<unk>", "<UNK>")
+                words += [chunk] if is_whole else " ".join(self._split(chunk)).split()
+        return words
+
+    def _split(self, text: str) -> list[str]:
+        """The splitter's ids are bytes, plus 256 on the last byte of a token."""
+        tokens, token = [], bytearray()
+        for index in self._encode(text):
+            token.append(index % 256)
+            if index >= 256:
+                tokens.append(token.decode())
+                token.clear()
+        return tokens
+
+    def _pieces(self, text: str) -> Line:
+        """The unknown pieces are charged for the bytes that the others don't spell. A literal <unk> is free."""
+        ids = self._encode(text)
+        places = [place for place, index in enumerate(ids) if index == self._unk]
+        unknown = set(places[: max(0, len(places) - text.count(self._unk_spelling))])
+        if not unknown:
+            return Line(ids, 0.0)
+        known = [index for place, index in enumerate(ids) if place not in unknown]
+        lost = _visible_bytes(text) - _visible_bytes(self._tokenizer.decode(known, skip_special_tokens=False))
+        return Line(ids, (max(lost, len(unknown)) + len(unknown)) * NATS_A_BYTE)
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+
+def _tokenizer(path: Path) -> Any:
     from tokenizers import Tokenizer
 
-    here = Path(__file__).parent
-    runner, tokenizer = Runner(here), Tokenizer.from_file(str(here / "tokenizer.json"))
-    for sentence in sys.argv[1:]:
-        print(runner.score(tokenizer.encode(sentence, add_special_tokens=False).ids))
+    tokenizer: Any = Tokenizer.from_file(str(path))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from version 1.0
+
+
+def _visible_bytes(text: str) -> int:
+    return len("".join(text.split()).encode())
+
+
+if __name__ == "__main__":
+    runner = Runner(Path(__file__).parent)
+    reader = Reader(Path(__file__).parent)
+    for argument in sys.argv[1:]:
+        line = reader.read(argument.encode(errors="surrogateescape").decode(errors="replace"))
+        print(runner.score(line.ids) - line.spelling_cost)
