@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     path = None if args.file in (None, "-") else Path(args.file)
     if path and not path.exists():
         raise InputError(f"there is no file {path}")
-    from lmtrain.data.formats import named_format, read_rows
+    from lmtrain.data.formats import read_rows
     from lmtrain.scoring.ensemble import Ensemble
     from lmtrain.scoring.lines import UnknownPolicy, formatted, score_lines, split_id
 
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
         ensemble.networks[0].use_raw_scores()
     ensemble.weigh(args.weights, args.valid, by_row=True)
     has_ids = args.ids or args.format == "kaldi"  # such a file is a Kaldi table, whatever its suffix
-    form = args.data_format or (named_format(path) if path and not has_ids else None) or "text"
+    form = args.data_format or ("text" if has_ids else None)
     lines = itertools.chain.from_iterable(read_rows(path, form, ensemble.column, args.encoding or "utf-8"))
     pairs = map(split_id, lines) if has_ids else (("", line) for line in lines)
     for line in score_lines(ensemble.scorer, pairs, policy, path or "the input"):

@@ -16,7 +16,7 @@ from lmtrain.data.hub import commit_of, is_on_hub
 from lmtrain.data.numbering import Numbering
 from lmtrain.data.origin import Origin
 from lmtrain.data.sample import Beginning
-from lmtrain.data.sources import MissingSplit, Source, split_source
+from lmtrain.data.sources import MissingSplit, Source, source_for, split_source
 from lmtrain.data.token_files import Text, finish_tokens, move_tail, open_text, write_tokens
 from lmtrain.data.vocabulary import Vocabulary
 from lmtrain.data.vocabulary_files import local_tokenizer_files
@@ -43,7 +43,7 @@ class Prepared:
 
     def source(self, data: DataConfig, split: str) -> Source:
         """At the same commit, and read in the same way."""
-        return split_source(self.origin.pinned(data), split, released=self.vocabulary.released)
+        return source_for(self.vocabulary, self.origin.pinned(data), split)
 
 
 def cache_root(data: DataConfig) -> Path:
@@ -127,10 +127,9 @@ def _check_training_text(text: Text, vocabulary: Vocabulary, vocab: VocabConfig)
 
 
 def _sources(data: DataConfig, stored: Vocabulary | None) -> tuple[Source, Source | None]:
-    released = bool(stored and stored.released)
-    train = split_source(data, "train", released=released)
+    train = source_for(stored, data, "train")
     try:
-        return train, split_source(data, "valid", released=released)
+        return train, source_for(stored, data, "valid")
     except MissingSplit:
         return train, None
 

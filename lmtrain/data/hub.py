@@ -77,7 +77,7 @@ class HubSplit:
     def files(self) -> list[Path]:
         """Those of a folder that hold the split."""
         splits = _retried(self.dataset, self._builder, RETRY_SECONDS).config.data_files
-        files = next((splits[name] for name in _SPLITS[self.split] if name in splits), [])
+        files: list[str] = next((splits[name] for name in _SPLITS[self.split] if name in splits), [])
         return [Path(file) for file in files if os.path.isfile(file)]
 
     def shards(self) -> list[Source]:

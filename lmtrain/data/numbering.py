@@ -24,7 +24,7 @@ class Numbering:
     def __init__(self, vocab: VocabConfig, train: Source, sample_words: int, stored: Vocabulary | None = None) -> None:
         """`stored` is the vocabulary of the run that is being continued."""
         self._vocab, self._released = vocab, bool(stored and stored.released)
-        self._splitting = stored.splitting if stored and not vocab.file else choose_splitting(vocab, train)
+        self._splitting = stored.splitting if stored else choose_splitting(vocab, train)
         if stored and stored.tokenizer_json and not vocab.file:  # neither a trainer nor the Hub need repeat itself
             self._fixed: Vocabulary | None = replace(stored)
         elif stored and stored.released and vocab.file:

@@ -65,7 +65,8 @@ def _are_a_table(lines: list[str], delimiter: str, column: str) -> bool:
         below = records[number + 1 :]
         if len(header) < 2 or 2 * sum(len(record) == len(header) for record in below) <= len(below):
             continue
-        if column in header and not any(name.startswith(" ") for name in header):  # prose has a space after a comma
+        names = [name.strip() for name in header]
+        if column in names and (names == header or _are_names(names)):  # prose has spaces, and several words
             return True
         if number == 0 and _are_names(header) and all(len(record) == len(header) for record in below[:-1]):
             return len(below) > 2 and not any(map(_are_names, below))

@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 
@@ -167,9 +167,10 @@ def _without_markers(encoded: Encoded, start: int, end: int | None) -> Encoded:
     return Encoded(np.delete(ids, carried), ends - np.searchsorted(carried, ends))
 
 
-def stored_splitting(stored: dict[str, object]) -> Splitting:
+def stored_splitting(stored: dict[str, object], words: Collection[str] = ()) -> Splitting:
+    """An n-gram model that splits at whitespace stores nothing, so its `words` show whether it learned markers."""
     try:
-        if stored and "edition" not in stored:  # an empty one is that of another toolkit's n-gram model
+        if "edition" not in stored and (stored or "<s>" in words or "</s>" in words):
             stored = stored | {"edition": 2, "lowercases_by_letter": stored.get("lowercase", False)}
         splitting = Splitting(**stored)  # type: ignore[arg-type]
         splitting.steps()

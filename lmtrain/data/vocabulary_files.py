@@ -41,7 +41,7 @@ def read_vocabulary(path: Path, splitting: Splitting) -> Vocabulary:
         given, stored = getattr(splitting, key), getattr(vocabulary.splitting, key)
         if given not in (stored, getattr(Splitting(), key)):
             raise InputError(f"{path} was made with vocab.{key}={stored}, not {given}: leave that key out")
-    return replace(vocabulary, splitting=replace(vocabulary.splitting, keeps_markers=False))
+    return replace(vocabulary, splitting=replace(vocabulary.splitting, keeps_markers=False, edition=splitting.edition))
 
 
 def _of_words(path: Path, words: list[str], splitting: Splitting) -> Vocabulary:

@@ -26,6 +26,11 @@ class Encoder(nn.Module):
         self.options = options
         self.dim: int = options.dim
 
+    @classmethod
+    def window_for(cls, options: Any, seq_len: int) -> int | None:
+        """The most positions that a training sequence may have, if there is a limit. It is asked before building."""
+        return None
+
     def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         raise NotImplementedError
 

@@ -4,6 +4,8 @@ Training sees each sequence alone. Outside training the window slides by half it
 first window has at least that half as its context. Windows fall in the same places however the text is cut.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,10 @@ class Windowed(Encoder):
     """The state is the current window's inputs, and then their cache."""
 
     window: int
+
+    @classmethod
+    def window_for(cls, options: Any, seq_len: int) -> int:
+        return seq_len
 
     def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         if self.training:

@@ -83,7 +83,7 @@ class Reader:
         return Line([self._ids.get(token, self._unk) for token in tokens], unknown_bytes * NATS_A_BYTE)
 
     def _words(self, text: str) -> list[str]:
-        words = []
+        words: list[str] = []
         for run in re.findall(r"[^ \t-\r]+", text):
             for chunk in [run] if run in self._ids else run.split():  # a known word may hold a no-break space
                 is_whole = self._is_plain or chunk in ("<eos>", "<unk>", "<UNK>")

@@ -11,7 +11,7 @@ from lmtrain.config.data import DataConfig
 from lmtrain.console import say
 from lmtrain.data.cache import encode_text, prepare
 from lmtrain.data.formats import named_format
-from lmtrain.data.sources import LocalFiles, find_files, split_source
+from lmtrain.data.sources import LocalFiles, find_files, source_for
 from lmtrain.data.token_files import Text
 from lmtrain.errors import InputError
 from lmtrain.ngram.files import read_ngram
@@ -26,7 +26,7 @@ def split_text(checkpoint: Checkpoint, split: str, data: DataConfig | None = Non
     if not (data.train or data.dataset):
         raise InputError(f"{checkpoint.path} is an export, which names no text: give a file with --data")
     if split == "test" or (split == "valid" and data.valid):
-        source = split_source(checkpoint.origin.pinned(data), split, released=vocabulary.released)
+        source = source_for(vocabulary, checkpoint.origin.pinned(data), split)
         return encode_text(source, vocabulary, data.mode)
     config = checkpoint.config  # it knows what was held out
     prepared = prepare(config.data, config._vocabulary, vocabulary, checkpoint.origin.commit)
@@ -79,6 +79,7 @@ class Ensemble:
             paths, data, vocabulary = find_files([file], "the text"), self._data, self.scorer.vocabulary
             unwraps = not vocabulary.splitting.keeps_markers
             source = LocalFiles(paths, data.column, data.encoding, self._format_of(paths[0]), unwraps=unwraps)
+            source.edition = vocabulary.splitting.edition
             return encode_text(source, vocabulary, data.mode)
         if not self.networks:
             raise InputError("an n-gram model names no text: give a file with --data")

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from lmtrain.data.doubts import warn_if_mostly_unknown
-from lmtrain.data.rows import unwrapped
 from lmtrain.data.token_files import Text
 from lmtrain.data.vocabulary import UNKNOWN, Vocabulary
 from lmtrain.errors import InputError
@@ -82,7 +81,7 @@ def _blocks(lines: Iterable[tuple[str, str]]) -> Iterator[list[tuple[str, str]]]
 
 def _score_block(scorer: Scorer, lines: list[tuple[str, str]], policy: UnknownPolicy) -> tuple[Text, list[ScoredLine]]:
     vocabulary, texts = scorer.vocabulary, [text for _, text in lines]
-    texts = texts if vocabulary.splitting.keeps_markers else unwrapped(texts)
+    texts = vocabulary.splitting.unwrapped(texts)
     ids, ends = vocabulary.encode_block(texts)
     unknown = np.flatnonzero(ids >= UNKNOWN)
     text = Text(np.where(ids >= UNKNOWN, np.uint32(vocabulary.unk or 0), ids), ends, vocabulary.eos, unknown)

@@ -72,7 +72,7 @@ class Ngram(Scorer):
 
     def __init__(self, model: NgramModel) -> None:
         self.model, counts = model, np.zeros(len(model.words), np.int64)
-        splitting = stored_splitting(model.splitting)
+        splitting = stored_splitting(model.splitting, model.words)
         self.vocabulary = Vocabulary(model.words, model.eos, model.unk, counts, model.tokenizer_json, splitting)
 
     def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:

@@ -7,17 +7,14 @@ from lmtrain.config.encoders import HfOptions
 from lmtrain.config.schema import Component
 from lmtrain.data.token_files import Text
 from lmtrain.encoders import ENCODERS
-from lmtrain.encoders.hf.loading import checked_config, positions
-from lmtrain.encoders.windowed import Windowed
 
 _MOST_UNWINDOWED = 4096  # one rank holds the whole row, however many share the batch
-_MOST_PRETRAINED = 2048
 _COUNTED_ROWS = 1 << 20
 
 
 def longest_row(data: DataConfig, encoder: Component) -> int:
     """In tokens, with the row's end."""
-    context = _window(encoder, data.seq_len) or _MOST_UNWINDOWED
+    context = ENCODERS.component(encoder.name).window_for(encoder.options, data.seq_len) or _MOST_UNWINDOWED
     return max(data.seq_len, min(context, data.batch_size * data.seq_len))
 
 
@@ -39,13 +36,3 @@ def note_on_cut_rows(text: Text, longest: int, data: DataConfig, encoder: Compon
         f"warning: {cut:,} of {rows} training rows have more than {longest:,} tokens, and train in pieces that each "
         f"start afresh. The longest has {most:,}. Raise {key} in a new run to keep more of them whole"
     )
-
-
-def _window(encoder: Component, seq_len: int) -> int | None:
-    """That of the encoder, which is built only after the batches are counted."""
-    options = encoder.options
-    if isinstance(options, HfOptions):
-        if options.context or not options.pretrained:
-            return options.context or seq_len
-        return min(positions(checked_config(options, seq_len)) or _MOST_PRETRAINED, _MOST_PRETRAINED)
-    return seq_len if issubclass(ENCODERS.component(encoder.name), Windowed) else None

@@ -62,6 +62,7 @@ def restore_run(checkpoint: dict[str, Any], module: "LanguageModelModule", is_fi
     location = module._trainer.ckpt_path if module._trainer else None
     saved = Checkpoint.from_stored(checkpoint, Path(location or "the checkpoint"))
     if is_fitting:
+        module.data.continue_run(saved)
         require_same_run(saved.config, module.config, saved.path, saved.training["text"] == module.data.fingerprint)
         module.data.require_same_shards(saved)
     elif saved.vocabulary.words != module.data.prepared.vocabulary.words:

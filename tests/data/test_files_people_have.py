@@ -71,6 +71,7 @@ CORPORA = {
     "jsonl, compressed": lambda: [write("part-0.gz", json_lines("said")), "data.column=said"],
     "jsonl as .txt": lambda: [write("c.txt", json_lines("said")), "data.column=said"],
     "csv, no suffix": lambda: [table("c"), "data.column=said"],
+    "spaced header, no suffix": lambda: [write("c", " n \t text \n" + "".join(f"1\t{row}\n" for row in ROWS))],
     "tsv as .txt": lambda: [table("c.txt", delimiter="\t"), "data.column=said"],
     "one column, no suffix": lambda: [table("c", clips=False), "data.column=said"],
     "parquet, no suffix": lambda: [pq.write_table(pa.table({"text": ROWS}), "c") or "c"],

@@ -60,8 +60,7 @@ class HfEncoder(Windowed):
         """Takes `model` apart."""
         nn.Module.__init__(self)
         self.options, self.blueprint, self.dim = options, blueprint, model.get_output_embeddings().in_features
-        longest = min(loading.positions(model.config) or _LONGEST_DEFAULT_CONTEXT, _LONGEST_DEFAULT_CONTEXT)
-        self.window = options.context or (max(longest, seq_len) if options.pretrained else seq_len)
+        self.window = _window(options, seq_len, model.config)
         if options.checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise mismatch(model, "it has no gradient checkpointing, so leave encoder.checkpointing out")
@@ -106,6 +105,10 @@ class HfEncoder(Windowed):
         return encoder
 
     @classmethod
+    def window_for(cls, options: HfOptions, seq_len: int) -> int:
+        return _window(options, seq_len, loading.checked_config(options, seq_len))
+
+    @classmethod
     def restored(cls, options: HfOptions, seq_len: int, stored: Tensor) -> "HfEncoder":
         blueprint = Blueprint.from_tensor(stored)
         return cls(options, seq_len, loading.unfilled_model(loading.stored_config(blueprint.config)), blueprint)
@@ -140,6 +143,11 @@ class HfEncoder(Windowed):
         lookups = [module for module in self.body.modules() if isinstance(module, nn.Embedding)]
         for module in () if not count else [self.body] if count >= len(blocks) else [*lookups, *blocks[:count]]:
             module.requires_grad_(False)
+
+
+def _window(options: HfOptions, seq_len: int, config: Any) -> int:
+    longest = min(loading.positions(config) or _LONGEST_DEFAULT_CONTEXT, _LONGEST_DEFAULT_CONTEXT)
+    return options.context or (max(longest, seq_len) if options.pretrained else seq_len)
 
 
 def _speed_up(body: nn.Module) -> None:
