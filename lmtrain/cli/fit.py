@@ -1,6 +1,7 @@
 """`lmtrain fit`."""
 
 import argparse
+import math
 import os
 
 from lmtrain.cli.arguments import Commands, add_config, read_config
@@ -34,4 +35,9 @@ def run(args: argparse.Namespace) -> int:
         if outcome.evaluation and outcome.evaluation.causal:
             print(f"the unigram model's perplexity is {outcome.unigram_perplexity:,.2f}")
         print(f"saved in {outcome.folder}")
+        if (best := outcome.progress.best_step) not in (None, outcome.step):
+            score = outcome.progress.best_nll
+            is_causal = outcome.evaluation and outcome.evaluation.causal
+            shown = f"perplexity {math.exp(score):,.2f}" if is_causal else f"loss {score:.4f}"
+            print(f"the folder stands for its best model, of {shown} at step {best:,}")
     return 0

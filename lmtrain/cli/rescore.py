@@ -30,7 +30,7 @@ def add_parser(commands: Commands) -> None:
         default = 0 if name == "words" else 1
         parser.add_argument(flag, dest=f"{name}_weight", type=finite, metavar="X", help=f"else tuned, else {default}")
     add_encoding(parser, "of the hypotheses, costs and references (default: utf-8)")
-    add_unknown_policy(parser)
+    add_unknown_policy(parser, "unk")
     parser.add_argument("--unnormalised", action="store_true", help="an nce model's raw scores: fast, and inexact")
     parser.add_argument("--non-word", type=typed, action="append", metavar="LABEL", help="not scored; may repeat")
     parser.add_argument("--nbest-out", type=Path, metavar="DIR", help="a new folder for n-best lists and their costs")
@@ -46,7 +46,7 @@ def add_parser(commands: Commands) -> None:
     lattices.add_argument("--beam", type=_beam, metavar="NATS", help="of the language model, or inf (default: 8)")
     lattices.add_argument("--hypotheses", type=positive, metavar="N", help="most at a node (default: 16)")
     lattices.add_argument("--lattice-out", type=Path, metavar="PATH", help="a Kaldi archive, or a new folder for SLF")
-    parser.set_defaults(run=run, oov="unk")
+    parser.set_defaults(run=run)
 
 
 def _beam(text: str) -> float:
@@ -61,8 +61,10 @@ def _given(args: argparse.Namespace, name: str) -> bool:
 
 def _inputs(args: argparse.Namespace) -> list[Path | str | None]:
     """Every file that the command may read."""
+    from lmtrain.storage.locate import model_files
+
     beside = [path.with_name("words.txt") for path in args.files] if args.lattice == "kaldi" else []
-    return [args.model, *args.files, args.words, *beside, args.references, args.ngram, args.acoustic, args.ngram_costs]
+    return [*model_files(args.model), *args.files, args.words, *beside, args.references, args.ngram]
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -77,7 +79,7 @@ def _check(args: argparse.Namespace) -> None:
     if args.lattice_out and args.nbest_out and args.lattice_out.resolve() == args.nbest_out.resolve():
         raise InputError(f"--lattice-out and --nbest-out are both {args.nbest_out}: give each its own path")
     if args.lattice_out and args.lattice == "kaldi":  # the other outputs are folders, which must be new or empty
-        check_output(args.lattice_out)
+        check_output(args.lattice_out, _inputs(args))
 
 
 def run(args: argparse.Namespace) -> None:

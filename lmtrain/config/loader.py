@@ -67,7 +67,7 @@ def load_config(source: str | None, overrides: Sequence[str] = ()) -> Config:
     layers: list[Layer] = []
     if source is not None:
         path = _locate(source, Path())
-        layers = [{"run": {"dir": f"runs/{path.stem}"}}, *_read_layers(path, ())]
+        layers = [{"run": {"dir": f"runs/{path.stem}"}}, *(layer for _, layer in _read_layers(path, ()))]
     config = config_from_dict(_resolve(_with_pretrained_defaults([*layers, _override_layer(overrides)])))
     for split in SPLITS:  # so that `eval --split` finds the files from any directory
         patterns = getattr(config.data, split)
@@ -75,6 +75,11 @@ def load_config(source: str | None, overrides: Sequence[str] = ()) -> Config:
     if config.data.dataset and os.path.isdir(folder := os.path.expanduser(config.data.dataset)):
         config.data.dataset = os.path.abspath(folder)
     return config
+
+
+def config_files(source: str | None) -> list[Path]:
+    """The file, and all that it extends."""
+    return [] if source is None else [path for path, _ in _read_layers(_locate(source, Path()), ())]
 
 
 def config_from_dict(values: Layer) -> Config:
@@ -114,7 +119,7 @@ def _parse_yaml(text: str, origin: object) -> Any:
         raise InputError(f"{origin}: {error}") from error
 
 
-def _read_layers(path: Path, children: tuple[Path, ...]) -> list[Layer]:
+def _read_layers(path: Path, children: tuple[Path, ...]) -> list[tuple[Path, Layer]]:
     if path.resolve() in children:
         raise InputError(f"{path} extends itself")
     content = _parse_yaml(read_text(path), path) or {}
@@ -129,7 +134,7 @@ def _read_layers(path: Path, children: tuple[Path, ...]) -> list[Layer]:
             raise InputError(f"{path}: {unknown('section', str(section), [*SECTIONS, 'extends'])}")
         if not isinstance(values, dict | None):
             raise InputError(f"{path}: `{section}` must hold keys, not the value {values!r}")
-    return [*layers, {section: values or {} for section, values in content.items()}]
+    return [*layers, (path, {section: values or {} for section, values in content.items()})]
 
 
 def _override_layer(overrides: Sequence[str]) -> Layer:
@@ -151,7 +156,7 @@ def _with_pretrained_defaults(layers: list[Layer]) -> Layer:
     encoder = (merged := _merged(layers)).get("encoder", {})
     if encoder.get("name") != "hf" or str(encoder.get("pretrained")).lower() in ("false", "no", "n", "off", "0"):
         return merged
-    defaults = _merged(_read_layers(builtin_configs()["finetune"], ()))
+    defaults = _merged([layer for _, layer in _read_layers(builtin_configs()["finetune"], ())])
     merged = _merged([{section: defaults[section] for section in ("data", "head", "optim")}, *layers])
     if merged["head"]["name"] == "hsm":
         merged["head"].setdefault("tree", "learned_classes")

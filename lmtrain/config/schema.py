@@ -25,7 +25,7 @@ PRECISIONS = ("auto", "32", "32-true", "bf16", "bf16-mixed", "16", "16-mixed")
 class RunConfig(Options):
     dir: str = option("runs/default", "the run folder; without this key, runs/ and the config's name")
     seed: int = option(0, "seeds the weights, the tree, the batch order, dropout and sampling", least=0, below=2**32)
-    init_from: str | None = option(None, "a run, checkpoint or export whose embeddings and encoder this run starts from")
+    init_from: str | None = option(None, "a model whose embeddings and encoder this run starts from")
 
 
 @dataclass

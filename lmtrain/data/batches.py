@@ -58,12 +58,21 @@ class Batch(NamedTuple):
         return Batch(*(upload(tensor, device) for tensor in self))
 
 
-def gather(text: Text, spans: Spans, length: int, history: int, lookahead: int, shift: int = 0) -> Batch:
-    """`length` positions from each span's `feed`, in the text rotated by `shift`."""
+def gather(
+    text: Text,
+    spans: Spans,
+    length: int,
+    history: int,
+    lookahead: int,
+    shift: int = 0,
+    renamed: np.ndarray | None = None,
+) -> Batch:
+    """`length` positions from each span's `feed`, in the text rotated by `shift`, with its ids `renamed`."""
     history = max(history, 1)
     positions = spans.feed[:, None] + np.arange(-history, length + lookahead)
     visible = (positions >= spans.lower[:, None]) & (positions < spans.upper[:, None])
     ids = np.where(visible, text.tokens[(positions + shift) % len(text)], text.eos).astype(np.int64)
+    ids = ids if renamed is None else renamed[ids]
     own = slice(history, history + length)
     scored = (positions[:, own] >= spans.score[:, None]) & (positions[:, own] < spans.stop[:, None])
     window = torch.from_numpy(ids)

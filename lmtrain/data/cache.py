@@ -8,15 +8,18 @@ from functools import partial
 from pathlib import Path
 
 from lmtrain.config.data import DataConfig, VocabConfig
+from lmtrain.console import say
 from lmtrain.data.blocks import WrittenSize
 from lmtrain.data.cache_folder import build_once
 from lmtrain.data.doubts import warn_about_text, warn_if_unspaced
-from lmtrain.data.held_out import WithoutEnd
+from lmtrain.data.held_out import WithoutEnds
 from lmtrain.data.hub import commit_of, is_on_hub
 from lmtrain.data.numbering import Numbering
 from lmtrain.data.origin import Origin
+from lmtrain.data.rare_words import unknown_share
+from lmtrain.data.rules import TODAY, Rules
 from lmtrain.data.sample import Beginning
-from lmtrain.data.sources import MissingSplit, Source, source_for, split_source
+from lmtrain.data.sources import MissingSplit, Source, split_source
 from lmtrain.data.token_files import Text, finish_tokens, move_tail, open_text, write_tokens
 from lmtrain.data.vocabulary import Vocabulary
 from lmtrain.data.vocabulary_files import local_tokenizer_files
@@ -41,9 +44,17 @@ class Prepared:
     def fingerprint(self) -> str:
         return digest([self.train.fingerprint, self.valid.fingerprint, self.vocabulary.words])
 
+    @property
+    def leaks(self) -> bool:
+        return self.train.sample.covers(self.valid.sample)
+
+    def run_fingerprint(self, shards: int | None) -> str:
+        """What a checkpoint stores to know its text again. `shards` counts those of a stream."""
+        return digest([self.fingerprint, shards])
+
     def source(self, data: DataConfig, split: str) -> Source:
         """At the same commit, and read in the same way."""
-        return source_for(self.vocabulary, self.origin.pinned(data), split)
+        return split_source(self.origin.pinned(data), split, self.vocabulary.rules)
 
 
 def cache_root(data: DataConfig) -> Path:
@@ -58,7 +69,7 @@ def prepare(
 
     `stored` and `commit` are those of a run that has begun. Its text is read and split as it was then.
     """
-    train, valid = _sources(data, stored)
+    train, valid = _sources(data, stored.rules if stored else TODAY, quiet=False)
     if data.streaming and is_on_hub(data.dataset):  # unlike a cached text, it needs the Hub in any case
         commit = commit or commit_of(data.dataset or "", data.revision)
     files = [checksum(path) for path in _vocabulary_files(vocab)]
@@ -75,7 +86,13 @@ def prepare(
         or (stored and _reading(prepared.vocabulary) != _reading(stored))
     ):
         prepared = cached([*key, commit, stored and _reading(stored)], stored)
-    _check_training_text(prepared.train, prepared.vocabulary, vocab)
+    if stored is None:
+        _check_training_text(prepared.train, prepared.vocabulary, vocab)
+    if prepared.leaks:
+        problem = "most of the validation text is also in the training text, so its perplexity would mean nothing"
+        if stored is None:
+            raise InputError(f"{problem}. Take the copies out of the training text, or set data.valid to new text")
+        say(f"warning: {problem}")  # a run that an earlier release began
     warn_about_text(prepared.valid, "the validation text", "See vocab.split and vocab.lowercase")
     return prepared
 
@@ -93,7 +110,7 @@ def encode_text(source: Source, vocabulary: Vocabulary, mode: str) -> Text:
 def read_training_text(data: DataConfig, vocab: VocabConfig) -> tuple[Vocabulary, Text]:
     """The whole training source and its vocabulary, with nothing held out and nothing cached."""
     with tempfile.TemporaryDirectory(prefix="lmtrain-") as folder:
-        stem, source = Path(folder) / "text", split_source(data, "train")
+        stem, source = Path(folder) / "text", split_source(data, "train", quiet=False)
         numbering = Numbering(vocab, source, data.sample_words)
         size = write_tokens(source, numbering.encode, data.mode == "continuous", stem)
         vocabulary, new_ids = numbering.finish(stem)
@@ -109,14 +126,14 @@ def _vocabulary_files(vocab: VocabConfig) -> list[Path]:
 
 
 def _reading(vocabulary: Vocabulary) -> list[object]:
-    """What turns text into tokens, beside the words."""
-    subwords = vocabulary.tokenizer_json and [vocabulary.tokenizer_json, vocabulary.eos]
-    return [subwords, asdict(vocabulary.splitting), vocabulary.released]
+    """All that turns text into tokens."""
+    known = [vocabulary.words, vocabulary.eos, vocabulary.tokenizer_json, vocabulary.unknown_share]
+    return [*known, asdict(vocabulary.splitting), vocabulary.rules.edition]
 
 
 def _check_training_text(text: Text, vocabulary: Vocabulary, vocab: VocabConfig) -> None:
     given = vocab.file or vocab.tokenizer
-    if given and text.oov >= len(text) - len(text.row_ends) and not vocabulary.released:
+    if given and text.oov >= len(text) - len(text.row_ends):
         raise InputError(
             f"{given} has none of the training text's words: it starts with {vocabulary.words[0]!r}. "
             "Check vocab.file or vocab.tokenizer, vocab.split and vocab.lowercase"
@@ -126,10 +143,10 @@ def _check_training_text(text: Text, vocabulary: Vocabulary, vocab: VocabConfig)
     warn_if_unspaced(text, vocabulary)
 
 
-def _sources(data: DataConfig, stored: Vocabulary | None) -> tuple[Source, Source | None]:
-    train = source_for(stored, data, "train")
+def _sources(data: DataConfig, rules: Rules, *, quiet: bool = True) -> tuple[Source, Source | None]:
+    train = split_source(data, "train", rules, quiet=quiet)
     try:
-        return train, source_for(stored, data, "valid")
+        return train, split_source(data, "valid", rules)
     except MissingSplit:
         return train, None
 
@@ -143,17 +160,18 @@ def _open(folder: Path) -> Prepared:
 
 
 def _build(data: DataConfig, vocab: VocabConfig, stored: Vocabulary | None, commit: str | None, folder: Path) -> None:
-    origin = Origin.of(data, commit)
-    train, valid = _sources(origin.pinned(data), stored)
-    keep_blank, cuts_tokens = data.mode == "continuous", bool(stored and stored.released and stored.tokenizer_json)
-    by_words = bool(stored and stored.released) or not (vocab.tokenizer or vocab.learn or vocab.split != "whitespace")
+    rules, keep_blank = stored.rules if stored else TODAY, data.mode == "continuous"
+    origin = Origin.of(data, rules, commit)
+    train, valid = _sources(origin.pinned(data), rules)
+    cuts_tokens = bool(stored and stored.tokenizer_json and not rules.measures_text)
+    by_words = not rules.measures_text or not (vocab.tokenizer or vocab.learn or vocab.split != "whitespace")
     valid = valid if valid is not None and _has_split(valid) else None
     held_out = valid is None
     if data.streaming:  # only a sample is kept, for the counts and the tree
         valid = valid or Beginning(train, min(data.sample_words, _STREAM_HELD_OUT_WORDS), True, by_words)
         train = Beginning(train, data.sample_words, False if held_out else None, by_words)
     elif held_out and not cuts_tokens:
-        train = WithoutEnd(train, not keep_blank, by_words)
+        train = WithoutEnds(train, train.shards() if rules.parts_files else [train], not keep_blank, by_words)
     numbering, sizes = Numbering(vocab, train, data.sample_words, stored), dict[str, WrittenSize]()
 
     def write(split: str, source: Source) -> None:
@@ -162,8 +180,8 @@ def _build(data: DataConfig, vocab: VocabConfig, stored: Vocabulary | None, comm
     if valid is not None:  # first, so that a mistake in it doesn't wait for the long pass
         write("valid", valid)
     write("train", train)
-    if isinstance(train, WithoutEnd):
-        sizes["valid"] = write_tokens(train.end, numbering.encode, keep_blank, folder / "valid", may_be_blank=True)
+    if isinstance(train, WithoutEnds):
+        sizes["valid"] = write_tokens(train.ends, numbering.encode, keep_blank, folder / "valid", may_be_blank=True)
     elif valid is None:
         move_tail(folder / "train", folder / "valid", whole_rows=not keep_blank)
         sizes.clear()
@@ -171,8 +189,10 @@ def _build(data: DataConfig, vocab: VocabConfig, stored: Vocabulary | None, comm
     vocabulary, new_ids = numbering.finish(folder / "train")
     train_facts, vocabulary.counts = finish_tokens(folder / "train", vocabulary, sizes.get("train"), new_ids)
     valid_facts, _ = finish_tokens(folder / "valid", vocabulary, sizes.get("valid"), new_ids)
-    (folder / "vocab.json").write_text(vocabulary.to_json())
     whole = not isinstance(train, Beginning) or train.reached_the_end
+    if stored is None:  # the rest of a long stream has unknown words of its own
+        vocabulary.unknown_share = unknown_share(vocabulary) if whole else 0.0
+    (folder / "vocab.json").write_text(vocabulary.to_json())
     facts = {"train": train_facts, "valid": valid_facts, "held_out": held_out, "whole": whole}
     (folder / "facts.json").write_text(json.dumps(facts | {"origin": asdict(origin)}))
 

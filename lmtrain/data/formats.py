@@ -32,21 +32,21 @@ def named_format(path: Path) -> str | None:
 
 
 def read_rows(
-    path: Path | None, form: str | None, column: str, encoding: str, *, released: bool = False
+    path: Path | None, form: str | None, column: str, encoding: str, *, cleans: bool = True
 ) -> Iterator[list[str]]:
     """Without a `path`, of standard input. Without a `form`, the suffix gives it, or else the content."""
     origin = path or "standard input"
     form = form or _trusted_format(path, column)
     if form == "parquet" or (form is None and path and is_parquet(path)):
         return _parquet(path, column)
-    blocks = line_blocks(path, encoding, released=released)
+    blocks = line_blocks(path, encoding, cleans=cleans)
     if form is None:
         first, blocks = _first_lines(blocks)
         form = format_of_lines(first, column)
     if form == "text":
         return blocks
     lines = itertools.chain.from_iterable(blocks)
-    rows = _json(lines, column, origin, released) if form == "jsonl" else table_column(lines, form, column, origin)
+    rows = _json(lines, column, origin, cleans) if form == "jsonl" else table_column(lines, form, column, origin)
     return iter(lambda: list(itertools.islice(rows, _BATCH_ROWS)), [])
 
 
@@ -65,7 +65,7 @@ def _first_lines(blocks: Iterator[list[str]]) -> tuple[list[str], Iterator[list[
     return first, itertools.chain(read, blocks)
 
 
-def _json(lines: Iterator[str], column: str, origin: object, released: bool) -> Iterator[str]:
+def _json(lines: Iterator[str], column: str, origin: object, cleans: bool) -> Iterator[str]:
     has_warned = False
     for place, record, has_escapes in _json_records(lines, column, origin):
         if not isinstance(record, dict):
@@ -73,7 +73,7 @@ def _json(lines: Iterator[str], column: str, origin: object, released: bool) -> 
         if column not in record:
             raise missing_column(column, record, place)
         text = as_text(record[column], column, place)
-        if not released and has_escapes and (whole := encodable(text).replace("\0", " ")) != text:
+        if cleans and has_escapes and (whole := encodable(text).replace("\0", " ")) != text:
             if not has_warned:
                 say(f"warning: {place}: an escape gives no character of text, and is replaced")
             text, has_warned = whole, True

@@ -1,4 +1,4 @@
-"""Holding out the ends of a training text's files. They are cut as text, so every vocabulary is validated on the same."""
+"""Holding out the ends of a training text's files. They are cut as text, so that no vocabulary changes them."""
 
 from collections import deque
 from collections.abc import Generator
@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
+from lmtrain.console import say
 from lmtrain.data.blocks import Unfinished, WrittenSize
 from lmtrain.data.rows import Source
 from lmtrain.errors import InputError
@@ -117,7 +118,10 @@ class WithoutEnds:
         self.ends.texts, count = [], len(self._files)
         part, has_rows = _Part(self._whole_rows, self._by_words), False
         for number, file in enumerate(self._files, 1):
+            rows_before = part.rows
             yield from part.read(file)
+            if part.rows == rows_before and count > 1:
+                say(f"{file} is empty, and is skipped")
             if number == count or (part.can_spare_some and part.files * _MOST_PARTS >= count):
                 kept, held_out = part.cut(_MOST * part.files // count)
                 self.ends.texts += held_out

@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 from lmtrain.console import say
 from lmtrain.data import stdlib
 from lmtrain.data.rows import (
-    EDITION,
     RETRY_SECONDS,
     MissingSplit,
     ReadError,
@@ -25,6 +24,7 @@ from lmtrain.data.rows import (
     missing_column,
     unwrapped,
 )
+from lmtrain.data.rules import TODAY, Rules
 from lmtrain.errors import InputError
 from lmtrain.files import file_identity
 
@@ -60,15 +60,14 @@ class HubSplit:
     revision: str | None
     column: str
     split: str
-    unwraps: bool = True
-    edition: int = EDITION
+    rules: Rules = TODAY
     shard: Any = field(default=None, repr=False)  # an opened part of the split, to read in its place
 
     def __str__(self) -> str:
         return f"{self.dataset} ({self.split})"
 
     def identity(self) -> Any:
-        reading = self.name, self.column, self.split, self.unwraps, self.edition
+        reading = self.name, self.column, self.split, self.rules.edition
         if not is_folder(self.dataset):
             return self.dataset, self.revision, *reading
         cards = [path for name in _CARDS if (path := Path(self.dataset, name)).is_file()]
@@ -93,9 +92,9 @@ class HubSplit:
                 for table in tables:
                     self._require_column(table.column_names)
                     rows = [as_text(value, self.column, self) for value in table[self.column].to_pylist()]
-                    if self.edition >= 3:
+                    if self.rules.sniffs:
                         rows = [row.removeprefix(_BOM) for row in rows]
-                    yield unwrapped(rows, self.edition) if self.unwraps else rows
+                    yield unwrapped(rows, self.rules.markers)
             finally:
                 # A parquet stream that is still open when the interpreter exits aborts the process.
                 tables.close()
@@ -113,7 +112,7 @@ class HubSplit:
             raise InputError(f"{self.dataset} was written by `save_to_disk`: write it with `to_parquet` instead")
         with _OPENING:
             builder = _datasets().load_dataset_builder(self.dataset, self.name, revision=self.revision)
-        if builder.name == "csv" and self.edition >= 3:
+        if builder.name == "csv" and self.rules.sniffs:
             # pandas reads `007` as 7, and `NA` as missing even after a converter. `rows` removes the mark again.
             builder.config.converters = {self.column: lambda cell: _BOM + cell}
         return builder

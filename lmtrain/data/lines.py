@@ -21,14 +21,14 @@ _ANY_LINE_END = re.compile(r"\r\n?")
 _BOM, _CTRL_Z = "\ufeff", "\x1a"
 
 
-def line_blocks(path: Path | None, encoding: str = "utf-8", *, released: bool = False) -> Iterator[list[str]]:
+def line_blocks(path: Path | None, encoding: str = "utf-8", *, cleans: bool = True) -> Iterator[list[str]]:
     """The lines of a file, or with None of standard input, without their ends.
 
-    `released` reads as the first release did: every carriage return ends a line, and nothing else is cleaned.
+    Unless it `cleans`, every carriage return ends a line, and stray marks stay.
     """
     name, number, has_nul = path or "standard input", 1, False
     try:
-        for text in _whole_lines(path, encoding, released):
+        for text in _whole_lines(path, encoding, cleans):
             if "\0" in text:
                 if text.count("\0") > max(1, _MOST_NUL_SHARE * len(text)):
                     raise InputError(f"{name} has NUL bytes, so it is binary or not {encoding}: check data.encoding")
@@ -36,9 +36,9 @@ def line_blocks(path: Path | None, encoding: str = "utf-8", *, released: bool = 
                     line = number + text.count("\n", 0, text.index("\0"))
                     say(f"warning: {name}, line {line}: NUL bytes are read as spaces")
                 text, has_nul = text.replace("\0", " "), True
-            if number == 1 or not released:
+            if number == 1 or cleans:
                 text = text.removeprefix(_BOM)
-            if not released and _BOM in text:  # files that were joined with `cat`
+            if cleans and _BOM in text:  # files that were joined with `cat`
                 text = text.replace("\n" + _BOM, "\n")
             yield (lines := text.split("\n"))
             number += len(lines)
@@ -53,10 +53,10 @@ def line_blocks(path: Path | None, encoding: str = "utf-8", *, released: bool = 
         raise ReadError(f"cannot read {name}: {error.strerror or error}") from error
 
 
-def _whole_lines(path: Path | None, encoding: str, released: bool) -> Iterator[str]:
+def _whole_lines(path: Path | None, encoding: str, cleans: bool) -> Iterator[str]:
     """Blocks of lines, with a line feed between them and none after the last."""
     decoder, unfinished, returns, has_feeds = codecs.getincrementaldecoder(encoding)(), list[str](), "", False
-    returns_end_lines = released
+    returns_end_lines = not cleans
     with open_bytes(path) as file:
         while block := file.read(_BLOCK_BYTES):
             text = returns + decoder.decode(block)
@@ -74,5 +74,5 @@ def _whole_lines(path: Path | None, encoding: str, released: bool) -> Iterator[s
         last = "".join(unfinished) + decoder.decode(b"", final=True)
     if returns and returns_end_lines:
         yield last + "\n" * (len(returns) - 1)
-    elif last := last if released else last.rstrip(_CTRL_Z):  # DOS ends a file with it
+    elif last := last.rstrip(_CTRL_Z) if cleans else last:  # DOS ends a file with it
         yield last

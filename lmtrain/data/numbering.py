@@ -14,7 +14,7 @@ from lmtrain.data.rows import Source
 from lmtrain.data.splitting import EOS, UNK, UPPER_UNK, Splitting
 from lmtrain.data.token_files import read_chunks
 from lmtrain.data.vocabulary import Vocabulary, unknown_id
-from lmtrain.data.vocabulary_files import read_as_released, read_model_vocabulary, read_tokenizer, read_vocabulary
+from lmtrain.data.vocabulary_files import read_model_vocabulary, read_tokenizer, read_vocabulary
 from lmtrain.errors import InputError
 
 
@@ -23,21 +23,15 @@ class Numbering:
 
     def __init__(self, vocab: VocabConfig, train: Source, sample_words: int, stored: Vocabulary | None = None) -> None:
         """`stored` is the vocabulary of the run that is being continued."""
-        self._vocab, self._released = vocab, bool(stored and stored.released)
+        self._vocab = vocab
         self._splitting = stored.splitting if stored else choose_splitting(vocab, train)
-        if stored and stored.tokenizer_json and not vocab.file:  # neither a trainer nor the Hub need repeat itself
+        if stored:
             self._fixed: Vocabulary | None = replace(stored)
-        elif stored and stored.released and vocab.file:
-            self._fixed = replace(read_as_released(Path(vocab.file)), splitting=stored.splitting, released=True)
-        elif stored and vocab.file:  # this release may read the file otherwise, or refuse it
-            self._fixed = replace(stored)
         elif vocab.learn:
             self._fixed = learn_subwords(vocab, self._splitting, train, sample_words)
         else:
             self._fixed = _given_vocabulary(vocab, self._splitting)
-        self._seen: defaultdict[str, int] = defaultdict(itertools.count(2).__next__, {EOS: 0, UNK: 1})
-        if not self._released:
-            self._seen[UPPER_UNK] = 1  # as KenLM reads it
+        self._seen = defaultdict(itertools.count(2).__next__, {EOS: 0, UNK: 1, UPPER_UNK: 1})  # as KenLM reads <UNK>
         self.encode = self._fixed.encode_block if self._fixed else self._splitting.encoder(self._seen, self._seen[EOS])
 
     def finish(self, train: Path) -> tuple[Vocabulary, np.ndarray | None]:
@@ -48,8 +42,7 @@ class Numbering:
         kept = _choose_words(words, train, self._vocab)
         new_ids = np.fromiter(map(unknown_id, words), np.uint32, len(words))
         new_ids[kept] = np.arange(len(kept))
-        vocabulary = Vocabulary.from_words([words[index] for index in kept], self._splitting)
-        return replace(vocabulary, released=self._released), new_ids
+        return Vocabulary.from_words([words[index] for index in kept], self._splitting), new_ids
 
 
 def _given_vocabulary(vocab: VocabConfig, splitting: Splitting) -> Vocabulary | None:

@@ -6,6 +6,8 @@ from pathlib import Path
 from lmtrain.config.data import DataConfig
 from lmtrain.console import progress
 from lmtrain.data import hub
+from lmtrain.data.overlap import training_files
+from lmtrain.data.rules import Rules
 from lmtrain.data.sources import find_files
 from lmtrain.errors import InputError
 from lmtrain.files import checksum
@@ -22,10 +24,10 @@ class Origin:
     longest_row: int | None = None  # tokens at which a run's batches cut a row; else data.seq_len
 
     @classmethod
-    def of(cls, data: DataConfig, commit: str | None = None) -> "Origin":
+    def of(cls, data: DataConfig, rules: Rules, commit: str | None = None) -> "Origin":
         if hub.is_on_hub(data.dataset):
             return cls(data.dataset, data.revision, commit or hub.commit_of(data.dataset or "", data.revision))
-        paths, shards = _training_files(data) if data.streaming else [], []
+        paths, shards = _training_files(data, rules) if data.streaming else [], []
         with progress("taking checksums", len(paths)) as update:
             for done, path in enumerate(paths):
                 update(done, f"{done:,} of {len(paths):,} files")
@@ -39,7 +41,7 @@ class Origin:
     def pinned(self, data: DataConfig) -> DataConfig:
         return replace(data, revision=self.commit_for(data) or data.revision)
 
-    def require_same_stream(self, now: "Origin", data: DataConfig, run: object) -> None:
+    def require_same_stream(self, now: "Origin", data: DataConfig, rules: Rules, run: object) -> None:
         """A position in a stream counts rows, so it means nothing in other shards."""
         problem = f"{run} can't continue its stream"
         if self.commit not in (None, now.commit):
@@ -48,12 +50,13 @@ class Origin:
                 "Set data.revision to that, or choose another run.dir"
             )
         if self.shards and self.shards != now.shards:  # earlier releases recorded none for a folder
-            pairs = zip(_training_files(data), self.shards, now.shards, strict=False)
+            pairs = zip(_training_files(data, rules), self.shards, now.shards, strict=False)
             changed = next((path for path, before, after in pairs if before != after), "the set of files")
             raise InputError(f"{problem}: {changed} has changed. Restore it, or choose another run.dir")
 
 
-def _training_files(data: DataConfig) -> list[Path]:
+def _training_files(data: DataConfig, rules: Rules) -> list[Path]:
     if data.dataset and hub.is_folder(data.dataset):
         return hub.HubSplit(data.dataset, data.name, data.revision, data.column, "train").files()
-    return find_files(data.train, "data.train")
+    paths = find_files(data.train, "data.train")
+    return training_files(paths, data)[0] if paths and rules.parts_files else paths

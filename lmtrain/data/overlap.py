@@ -39,6 +39,15 @@ def training_files(paths: list[Path], data: DataConfig) -> tuple[list[Path], lis
     return kept, notes
 
 
+def shares_a_file(data: DataConfig, split: str) -> bool:
+    """Whether the training patterns match a file of that split."""
+
+    def files(patterns: list[str]) -> set[Path]:
+        return {path.resolve() for pattern in patterns for path in matching_files(pattern)}
+
+    return bool(files(data.train) & files(getattr(data, split)))
+
+
 def _summary(path: Path) -> tuple[int, int]:
     with path.open("rb") as file:
         return os.fstat(file.fileno()).st_size, hash(file.read(_START_BYTES))

@@ -2,19 +2,19 @@
 
 import re
 from collections.abc import Collection, Generator
+from functools import partial
 from typing import Any, Protocol
 
 from lmtrain.errors import InputError, unknown
 
 RETRY_SECONDS = (1, 2, 4, 8, 15, 30, 60, 120)  # between attempts after a ReadError
 
-# A run goes on reading its text by the rules under which it began. Before edition 3, only a suffix gave a format,
-# `<s>` and `</s>` were removed only as a pair, and the cells of a dataset's CSV were typed as pandas guessed.
-EDITION = 3
-
-OPENING = re.compile(r"\A\s*<s>(?:\s|\Z)")
-CLOSING = re.compile(r"(?:\A|\s)(?:</s>|<eos>)\s*\Z")
-PAIR = re.compile(r"\s*<s>(?:\s(.*))?\s</s>\s*", re.DOTALL)
+#: For each rule on markers, the patterns that take them off a row, with their replacements.
+MARKERS = {
+    "any": [(r"\A\s*<s>(?:\s|\Z)", ""), (r"(?:\A|\s)(?:</s>|<eos>)\s*\Z", "")],
+    "pair": [(r"(?s)\A\s*<s>(?:\s(.*))?\s</s>\s*\Z", r"\1")],
+    "none": [],
+}
 _TURNS = {"messages": "content", "conversation": "content", "conversations": "value"}
 _EXCHANGES = (
     ("prompt", "completion"),
@@ -73,13 +73,12 @@ def _on_joining(names: Collection[str]) -> str:
     )
 
 
-def unwrapped(rows: list[str], edition: int = EDITION) -> list[str]:
+def unwrapped(rows: list[str], markers: str) -> list[str]:
     """Without an opening `<s>`, or a closing `</s>` or `<eos>`, since every row gets its own start and end."""
-    if "s>" not in "".join(rows):
-        return rows
-    if edition < 3:
-        return [match[1] or "" if (match := PAIR.fullmatch(row)) else row for row in rows]
-    return [CLOSING.sub("", OPENING.sub("", row)) for row in rows]
+    if "s>" in "".join(rows):
+        for pattern, replacement in MARKERS[markers]:
+            rows = list(map(partial(re.compile(pattern).sub, replacement), rows))
+    return rows
 
 
 def encodable(text: str) -> str:

@@ -12,36 +12,33 @@ from lmtrain.console import say
 from lmtrain.data import stdlib
 from lmtrain.data.formats import named_format, read_rows
 from lmtrain.data.hub import HubSplit
-from lmtrain.data.rows import EDITION, MissingSplit, ReadError, Source, unwrapped
-from lmtrain.data.vocabulary import Vocabulary
+from lmtrain.data.overlap import training_files
+from lmtrain.data.rows import MissingSplit, ReadError, Source, unwrapped
+from lmtrain.data.rules import TODAY, Rules
 from lmtrain.errors import InputError
-from lmtrain.files import file_identity, is_arpa
+from lmtrain.files import file_identity, is_arpa, matching_files
 
-__all__ = ["LocalFiles", "MissingSplit", "ReadError", "Source", "find_files", "source_for", "split_source"]
+__all__ = ["LocalFiles", "MissingSplit", "ReadError", "Source", "find_files", "split_source"]
+
+_SHOWN_NOTES = 5
 
 
-def split_source(data: DataConfig, split: str, *, released: bool = False, edition: int = EDITION) -> Source:
-    """`released` reads the text as the first release did, and `edition` by that edition's rules, for their runs."""
-    unwraps = not released
+def split_source(data: DataConfig, split: str, rules: Rules = TODAY, *, quiet: bool = True) -> Source:
+    """Unless `quiet`, it names the files that it leaves out."""
     if patterns := getattr(data, split):
         paths = find_files(patterns, f"data.{split}")
-        return LocalFiles(
-            paths, data.column, data.encoding, data.format, released, unwraps, edition, sniffs=edition >= 3
-        )
+        if split == "train" and rules.parts_files:
+            paths, notes = training_files(paths, data)
+            if notes and not quiet:
+                say("\n".join(notes[:_SHOWN_NOTES]) + ("\n..." if notes[_SHOWN_NOTES:] else ""))
+        return LocalFiles(paths, data.column, data.encoding, data.format, rules)
     if data.dataset == stdlib.NAME and split != "test":
         return stdlib.StandardLibrary(split)
     if data.dataset and data.dataset != stdlib.NAME:
-        return HubSplit(data.dataset, data.name, data.revision, data.column, split, unwraps, edition)
+        return HubSplit(data.dataset, data.name, data.revision, data.column, split, rules)
     if split == "train":
         raise InputError("no training text: set data.train to files, or data.dataset to a Hub dataset")
     raise MissingSplit(f"the config has no {split} split: set data.{split}, or name a file with --data")
-
-
-def source_for(stored: Vocabulary | None, data: DataConfig, split: str) -> Source:
-    """Read by the rules of the run that has this vocabulary, or without one, by today's."""
-    if stored is None:
-        return split_source(data, split)
-    return split_source(data, split, released=stored.released, edition=stored.splitting.edition)
 
 
 def find_files(patterns: list[str], key: str) -> list[Path]:
@@ -51,8 +48,7 @@ def find_files(patterns: list[str], key: str) -> list[Path]:
             raise InputError(f"{key}: {pattern} is a folder. Name its files, as in '{os.path.join(pattern, '*.txt')}'")
         if os.path.exists(pattern) and not os.path.isfile(pattern):
             raise InputError(f"{key}: {pattern} is a pipe or a device. Save the text to a file first")
-        matches = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
-        if not (found := [Path(match).absolute() for match in matches if os.path.isfile(match)]):
+        if not (found := matching_files(pattern)):
             problem = "no file matches" if glob.has_magic(pattern) else "there is no file"
             raise InputError(f"{key}: {problem} {pattern}")
         files += found
@@ -65,16 +61,13 @@ class LocalFiles:
     column: str
     encoding: str
     format: str | None = None  # else each file's suffix says, or its content
-    released: bool = False
-    unwraps: bool = True
-    edition: int = EDITION  # of the rules on markers
-    sniffs: bool = True  # else a file is text unless its suffix says otherwise
+    rules: Rules = TODAY
 
     def __str__(self) -> str:
         return str(self.paths[0]) + (f" and {len(self.paths) - 1} more" if self.paths[1:] else "")
 
     def identity(self) -> Any:
-        reading = self.column, self.encoding, self.format, self.released, self.unwraps, self.edition, self.sniffs
+        reading = self.column, self.encoding, self.format, self.rules.edition
         return [file_identity(path) for path in self.paths], *reading
 
     def shards(self) -> list[Source]:
@@ -95,16 +88,16 @@ class LocalFiles:
                     blank += rows
                     continue
                 rows, blank = blank + rows, None
-            yield unwrapped(rows, self.edition) if self.unwraps else rows
+            yield unwrapped(rows, self.rules.markers)
         if blank is not None and self.paths[1:]:
             say(f"{path} is empty, and is skipped")
 
     def _read(self, path: Path) -> Iterator[list[str]]:
         form = self.format or named_format(path) or "text"
-        if self.released:
+        if not self.rules.cleans:
             form = "text" if form in ("csv", "tsv") else form
         elif form == "text" and is_arpa(path):
             raise InputError(f"{path} is an ARPA model, not a text. `lmtrain ngram` converts it when given it alone")
-        elif self.sniffs and not self.format:
+        elif self.rules.sniffs and not self.format:
             return read_rows(path, None, self.column, self.encoding)
-        return read_rows(path, form, self.column, self.encoding, released=self.released)
+        return read_rows(path, form, self.column, self.encoding, cleans=self.rules.cleans)

@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from lmtrain.data.rows import EDITION, unwrapped
+from lmtrain.data.rows import unwrapped
 from lmtrain.data.subwords import BYTE_LETTERS, Encoded, Subwords, byte_level, tokenizer_spec
+from lmtrain.errors import InputError
 
 EOS, UNK, UPPER_UNK = "<eos>", "<unk>", "<UNK>"
 ASCII_FIELD = re.compile(r"[^ \t-\r]+")
@@ -46,11 +47,25 @@ class Splitting:
     normalize: str | None = None
     no_space_before: list[str] = field(default_factory=list)  # punctuation, as the training text spaces it
     no_space_after: list[str] = field(default_factory=list)
-    collapse_spaces: bool = False  # before a subword tokenizer, as the first release did
-    keeps_markers: bool = False  # `<s>` and `</s>` around a line are tokens, as the first release read them
+    markers: str = "any"  # as in `Rules`
     row_markers: list[int] = field(default_factory=list)  # a pretrained model's start and end, which a row may carry
-    lowercases_by_letter: bool = False  # as vocabularies before edition 3 were made
-    edition: int = EDITION  # of the rules by which its run reads rows
+    # Only stored models have these two.
+    collapse_spaces: bool = False  # before a subword tokenizer
+    lowercases_by_letter: bool = False
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Splitting":
+        """An empty one is the default. One without `markers` is from before vocabulary format 3."""
+        try:
+            if stored and "markers" not in stored:
+                stored = stored | {"lowercases_by_letter": stored.get("lowercase", False)}
+                stored["markers"] = "none" if stored.pop("keeps_markers", False) else "pair"
+            splitting = cls(**stored)
+            splitting.steps()
+            splitting.unwrapped(["<s>"])
+        except (KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"the model's way of splitting text is damaged: {error!r}") from error
+        return splitting
 
     @property
     def is_plain(self) -> bool:
@@ -64,7 +79,7 @@ class Splitting:
 
     def unwrapped(self, rows: list[str]) -> list[str]:
         """Without the markers that the model's training text lost."""
-        return rows if self.keeps_markers else unwrapped(rows, self.edition)
+        return unwrapped(rows, self.markers)
 
     def steps(self, *after: dict[str, Any]) -> dict[str, Any]:
         """As parts of a tokenizer's JSON."""

@@ -3,22 +3,24 @@
 import itertools
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from lmtrain.data import spacing
+from lmtrain.data.rules import EDITIONS, TODAY, Rules
 from lmtrain.data.splitting import ASCII_FIELD, EOS, UNK, UPPER_UNK, Encode, Splitting
 from lmtrain.data.subwords import BYTE_LETTERS, Encoded, Subwords
 from lmtrain.errors import InputError
-from lmtrain.files import format_header, parse_stored, released_splitting
+from lmtrain.files import first_splitting, format_header, parse_stored
 
 OUTSIDE = 2**32 - 1  # the id of a word that the vocabulary lacks
 UNKNOWN = 2**31  # in `encode_block`, such a word is this plus its length in bytes
 
-_VERSION = 3  # version 1 has no `splitting` or `released`, and version 2's `splitting` has no `edition`
+_VERSION = 3
 _MOST_UNFINISHED_BYTES = 3  # of a character in UTF-8
 _OTHER_SPACE = re.compile(r"[^\S ]")
 _BYTES = {letter: byte for byte, letter in enumerate(BYTE_LETTERS)}
@@ -41,7 +43,8 @@ class Vocabulary:
     counts: np.ndarray  # [V] int64, in the training text
     tokenizer_json: str | None = None
     splitting: Splitting = field(default_factory=Splitting)
-    released: bool = False  # its run began under the first release, and goes on reading its text as that did
+    rules: Rules = TODAY  # by which its run reads the training text
+    unknown_share: float = 0.0  # of the words seen once, which stand in for <unk> in each pass: see `rare_words.py`
 
     def __len__(self) -> int:
         return len(self.words)
@@ -49,6 +52,19 @@ class Vocabulary:
     @cached_property
     def ids(self) -> dict[str, int]:
         return {word: index for index, word in enumerate(self.words)}
+
+    @property
+    def training_counts(self) -> np.ndarray:
+        """[V] how often a pass of training is expected to show each word."""
+        counts = self.counts.astype(float)
+        if self.unknown_share:
+            once = self.seen_once()
+            counts[once] -= self.unknown_share
+            counts[self.unk] += self.unknown_share * len(once)
+        return counts
+
+    def seen_once(self) -> np.ndarray:
+        return np.setdiff1d(np.flatnonzero(self.counts == 1), [self.eos, self.unk or self.eos])
 
     def encode(self, texts: list[str], *, are_whole: bool = False) -> list[list[int]]:
         """Ids without `<eos>`, with OUTSIDE for what is unknown."""
@@ -99,7 +115,7 @@ class Vocabulary:
     @property
     def other_names(self) -> dict[str, int]:
         """Spellings of the unknown word that aren't unknown themselves."""
-        return {} if self.released or self.unk is None else {UNK: self.unk, UPPER_UNK: self.unk}
+        return {UNK: self.unk, UPPER_UNK: self.unk} if self.rules.cleans and self.unk is not None else {}
 
     @cached_property
     def _subwords(self) -> Subwords:
@@ -133,18 +149,25 @@ class Vocabulary:
 
     def to_json(self) -> str:
         stored = {"eos": self.eos, "unk": self.unk, "words": self.words, "counts": self.counts.tolist()}
-        reading = {"tokenizer": self.tokenizer_json, "splitting": asdict(self.splitting), "released": self.released}
-        return json.dumps(format_header("vocabulary", _VERSION) | stored | reading)
+        stored |= {"tokenizer": self.tokenizer_json, "splitting": asdict(self.splitting)}
+        stored |= {"edition": self.rules.edition, "unknown_share": self.unknown_share}
+        return json.dumps(format_header("vocabulary", _VERSION) | stored)
 
     @classmethod
     def from_json(cls, text: str, origin: object) -> "Vocabulary":
         stored = parse_stored(text, "vocabulary", _VERSION, origin)
         try:
-            if stored["version"] == 1:
-                stored |= {"splitting": released_splitting(stored), "released": True}
-            counts = np.array(stored["counts"], np.int64).reshape(len(stored["words"]))
-            reading = stored["tokenizer"], stored_splitting(stored["splitting"]), stored["released"]
-            vocabulary = cls(stored["words"], stored["eos"], stored["unk"], counts, *reading)
+            stored = _migrated(stored)
+            vocabulary = cls(
+                stored["words"],
+                stored["eos"],
+                stored["unk"],
+                counts := np.array(stored["counts"], np.int64).reshape(len(stored["words"])),
+                stored["tokenizer"],
+                Splitting.from_stored(stored["splitting"]),
+                EDITIONS[stored["edition"]],
+                stored["unknown_share"],
+            )
             if not all(index in range(len(counts)) for index in (vocabulary.eos, vocabulary.unk or 0)):
                 raise ValueError("<eos> or <unk> is out of range")
         except (KeyError, TypeError, ValueError) as error:
@@ -167,13 +190,9 @@ def _without_markers(encoded: Encoded, start: int, end: int | None) -> Encoded:
     return Encoded(np.delete(ids, carried), ends - np.searchsorted(carried, ends))
 
 
-def stored_splitting(stored: dict[str, object], words: Collection[str] = ()) -> Splitting:
-    """An n-gram model that splits at whitespace stores nothing, so its `words` show whether it learned markers."""
-    try:
-        if "edition" not in stored and (stored or "<s>" in words or "</s>" in words):
-            stored = stored | {"edition": 2, "lowercases_by_letter": stored.get("lowercase", False)}
-        splitting = Splitting(**stored)  # type: ignore[arg-type]
-        splitting.steps()
-    except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"the model's way of splitting text is damaged: {error!r}") from error
-    return splitting
+def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
+    if stored["version"] == 1:
+        stored |= {"splitting": first_splitting(stored), "released": True}
+    if stored["version"] < 3:
+        stored |= {"edition": 1 if stored["released"] else 2, "unknown_share": 0.0}
+    return stored

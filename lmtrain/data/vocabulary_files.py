@@ -11,6 +11,7 @@ import numpy as np
 
 from lmtrain.config.data import ModelVocab
 from lmtrain.console import say
+from lmtrain.data.rules import TODAY
 from lmtrain.data.splitting import EOS, Splitting
 from lmtrain.data.subwords import Subwords
 from lmtrain.data.tokenizer_settings import (
@@ -36,25 +37,18 @@ def read_vocabulary(path: Path, splitting: Splitting) -> Vocabulary:
     stored = _parsed(text)
     if stored is not None and not (isinstance(stored, dict) and isinstance(stored.get("format"), str)):
         return _of_words(path, json_words(path, stored), splitting)
-    vocabulary = replace(Vocabulary.from_json(text, path), released=False)
+    vocabulary = Vocabulary.from_json(text, path)
     for key in ("split", "lowercase", "normalize"):
         given, stored = getattr(splitting, key), getattr(vocabulary.splitting, key)
         if given not in (stored, getattr(Splitting(), key)):
             raise InputError(f"{path} was made with vocab.{key}={stored}, not {given}: leave that key out")
-    return replace(vocabulary, splitting=replace(vocabulary.splitting, keeps_markers=False, edition=splitting.edition))
+    return replace(vocabulary, splitting=replace(vocabulary.splitting, markers=TODAY.markers), rules=TODAY)
 
 
 def _of_words(path: Path, words: list[str], splitting: Splitting) -> Vocabulary:
     if decomposed := [word for word in words if not unicodedata.is_normalized("NFC", word)]:
         say(f"warning: {path} has words that are not in NFC, such as {decomposed[0]!r}. NFC text won't match them")
     return Vocabulary.from_words(words, splitting)
-
-
-def read_as_released(path: Path) -> Vocabulary:
-    """As the first release read a vocabulary: in a list of words, the first field of each line, whatever it is."""
-    if _is_json(path):
-        return Vocabulary.from_json(read_text(path), path)
-    return Vocabulary.from_words([line.split()[0] for line in read_text(path).split("\n") if line.strip()])
 
 
 def _is_json(path: Path) -> bool:

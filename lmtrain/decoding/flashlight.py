@@ -7,7 +7,6 @@ from itertools import product
 
 from lmtrain.data.doubts import warn_if_mostly_unknown
 from lmtrain.data.splitting import UNK
-from lmtrain.data.vocabulary import OUTSIDE
 from lmtrain.decoding.histories import History, WordScorer
 from lmtrain.decoding.spoken import word_of
 from lmtrain.errors import InputError, require_extra
@@ -82,8 +81,7 @@ class FlashlightLM(LM):
 
 
 def _is_one_token(scorer: WordScorer, label: str) -> bool:
-    tokens = scorer.spell(label, True)
-    return len(tokens) == 1 and OUTSIDE not in tokens
+    return len(scorer.spell(label, True)) == 1 and scorer.knows(label)
 
 
 def _joins_labels(scorer: WordScorer, labels: Sequence[str]) -> bool:
@@ -113,7 +111,7 @@ def _in_models_case(scorer: WordScorer, texts: list[str]) -> list[str]:
     sample = words[:: max(1, len(words) // _SAMPLED_LABELS)]
 
     def count_unknown(case: Callable[[str], str]) -> int:
-        return sum(OUTSIDE in scorer.spell(case(word), True) for word in sample)
+        return sum(not scorer.knows(case(word)) for word in sample)
 
     if 2 * count_unknown(str) <= len(sample):
         return texts

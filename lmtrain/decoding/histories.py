@@ -69,6 +69,9 @@ class WordScorer:
     def start(self) -> History:
         return History(*self.stepper.read([self.end]))
 
+    def knows(self, word: str) -> bool:
+        return all(token < UNKNOWN for token in self.spell(word, True))
+
     def memories(self, histories: Sequence[History]) -> list[Memory]:
         behind = [(each, *held) for each in dict.fromkeys(histories) if (held := each.held)[1] >= 0]
         for first in range(0, len(behind), _BATCH):
@@ -150,4 +153,4 @@ class WordScorer:
 
     def _encoded(self, text: str) -> Spelling:
         """Unknown tokens are UNKNOWN or more."""
-        return tuple(self._vocabulary.encode_block([text]).ids[:-1].tolist())
+        return tuple(self._vocabulary.encode_block([text], are_whole=False).ids[:-1].tolist())

@@ -14,6 +14,7 @@ from torch import Tensor
 from lmtrain.encoders.base import State
 from lmtrain.model import Positions
 from lmtrain.ngram.trie import pair_log_probs
+from lmtrain.numerics.tf32 import true_float32
 from lmtrain.scoring.scorers import Matched, Mixture, Network, Ngram, Renumbered, Scorer
 
 Memory = Any
@@ -90,22 +91,28 @@ class _NetworkStepper(Stepper):
         return found
 
     @torch.inference_mode()
+    @true_float32()
     def log_probs(self, memories: Sequence[Memory], owner: np.ndarray, ids: np.ndarray) -> np.ndarray:
         return self._positions(memories).pair_log_probs(self._tensor(owner), self._tensor(ids)).cpu().numpy()
 
+    @true_float32()
     def distribution(self, memory: Memory) -> Tensor:
         return self._positions([memory]).log_probs()[0]
 
+    @true_float32()
     def log_probs_of(self, memory: Memory, ids: Tensor) -> Tensor:
         return self._positions([memory]).log_probs_of(ids)
 
+    @true_float32()
     def topk(self, memories: Sequence[Memory], k: int) -> Iterable[tuple[Tensor, Tensor]]:
-        for first in range(0, len(memories), _TOPK_ROWS):
-            yield from zip(*self._positions(memories[first : first + _TOPK_ROWS]).topk(k), strict=True)
+        batches = (memories[first : first + _TOPK_ROWS] for first in range(0, len(memories), _TOPK_ROWS))
+        return [best for batch in batches for best in zip(*self._positions(batch).topk(k), strict=True)]
 
+    @true_float32()
     def sample(self, memory: Memory, generator: torch.Generator) -> int:
         return int(self._positions([memory]).sample(generator))
 
+    @true_float32()
     def _step(self, ids: Tensor, before: Tensor, state: State) -> _Block:
         context = torch.cat([before[:, 1:], ids], 1).unfold(1, self._model.context_size, 1)
         positions, state = self._model.read(ids, context, state)

@@ -136,7 +136,7 @@ def _read_notes(cursor: _Cursor) -> dict[str, Any]:
     try:
         return json.loads(b"".join(notes)) if notes else {}
     except ValueError as error:
-        raise cursor.error(f"the comments that start with '{ARPA_NOTE.decode().strip()}' are damaged: {error}") from error
+        raise cursor.error(f"the comments that start with '# lmtrain' are damaged: {error}") from error
 
 
 def _read_counts(cursor: _Cursor) -> list[int]:

@@ -25,7 +25,9 @@ def is_compact(path: Path) -> bool:
 def is_surely_ngram(path: Path) -> bool:
     """Among files that could be texts."""
     name = path.stem if path.suffix.lower()[1:] in COMPRESSIONS else path.name
-    return name.lower().endswith((COMPACT_SUFFIX, ".arpa")) or (path.is_file() and bool(is_arpa(path) or _binary_form(path)))
+    return name.lower().endswith((COMPACT_SUFFIX, ".arpa")) or (
+        path.is_file() and bool(is_arpa(path) or _binary_form(path))
+    )
 
 
 def is_ngram_file(path: Path) -> bool:

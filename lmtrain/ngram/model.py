@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lmtrain.errors import InputError
-from lmtrain.files import atomic_path, format_header, parse_stored, released_splitting
+from lmtrain.files import atomic_path, first_splitting, format_header, parse_stored
 from lmtrain.ngram.trie import Trie, is_well_formed
 
 COMPACT_SUFFIX = ".ngram"
@@ -44,7 +44,9 @@ class NgramModel:
         try:
             trie = Trie(*(tensors[name].numpy() for name in Trie._fields))
             if facts["version"] == 1:
-                facts["splitting"] = {key: True for key, is_set in released_splitting(facts).items() if is_set}
+                facts["splitting"] = first_splitting(facts)
+            if facts["version"] < 3 and {"<s>", "</s>"} & set(facts["words"]):  # it learned markers that stood alone
+                facts["splitting"] = facts["splitting"] or {"markers": "pair"}
             notes = facts["tokenizer"], facts["splitting"], facts.get("learned")
             model = cls(trie, facts["words"], facts["eos"], facts["unk"], *notes)
         except (KeyError, TypeError) as error:

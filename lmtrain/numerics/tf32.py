@@ -5,7 +5,7 @@ process, and come in an older and a newer form. Parts of torch and Lightning rai
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,9 +18,15 @@ _GPU_OPERATORS = (_GPU_PRODUCTS, _GPU_RECURRENCES, _BACKENDS.cudnn.conv)
 _CPU_OPERATORS = (_CPU_PRODUCTS, _BACKENDS.mkldnn.rnn, _BACKENDS.mkldnn.conv)
 
 
-def true_float32() -> AbstractContextManager[None]:
+@contextmanager
+def true_float32() -> Iterator[None]:
     """A context in which float32 arithmetic keeps all its bits, whatever the program has set."""
-    return tf32(allowed=False)
+    in_use = (*_GPU_OPERATORS, *_CPU_OPERATORS) if torch.cuda.is_initialized() else _CPU_OPERATORS
+    if all(operator.fp32_precision in ("ieee", "none") for operator in in_use):  # a decoder comes here at every step
+        yield
+    else:
+        with tf32(allowed=False):
+            yield
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lmtrain.data.older_tokenizers import in_older_format
-from lmtrain.data.rows import CLOSING, OPENING, PAIR
+from lmtrain.data.rows import MARKERS
 from lmtrain.data.vocabulary import Vocabulary
 from lmtrain.errors import InputError, require_extra
 from lmtrain.files import format_header
@@ -75,10 +75,8 @@ def _plain_tokenizer(vocabulary: Vocabulary) -> str:
 def _reading(vocabulary: Vocabulary) -> dict[str, Any]:
     """What the runner needs beside the tokenizer, to read a line as lmtrain does."""
     splitting = vocabulary.splitting
-    lone = [[OPENING.pattern, ""], [CLOSING.pattern, ""]]
-    markers = lone if splitting.edition >= 3 else [[rf"(?s)\A{PAIR.pattern}\Z", r"\1"]]
     return {
-        "replace": [] if splitting.keeps_markers else markers,
+        "replace": MARKERS[splitting.markers],
         "split": "subwords" if vocabulary.tokenizer_json else splitting.split,
         "collapse_spaces": splitting.collapse_spaces,
         "other_names": vocabulary.other_names,

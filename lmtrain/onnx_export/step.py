@@ -29,7 +29,7 @@ class Step:
         self.graph, self.state, self.for_scores = Graph(int8), dict[str, Part](), dict[str, Part]()
         word, length = (
             self.graph.input("word", INT, ["batch"]),
-            max(model.output.context_size, model.embedding._history + 1),
+            max(model.context_size, model.pointer.size if model.pointer else 0, model.embedding._history + 1),
         )
         history = self._carried("history", Part(INT, [length]), lambda old: self._shifted(old, word + 1))
         self.for_scores["history"] = self.state["history"]

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from lmtrain.data.doubts import warn_if_mostly_unknown
-from lmtrain.data.vocabulary import OUTSIDE
 from lmtrain.decoding.spoken import Spoken
 from lmtrain.rescoring.expansion import Expanded, Expander
 from lmtrain.rescoring.graph import Lattice
@@ -91,7 +90,7 @@ class LatticeRescorer:
     def rescored(self, given: Weights) -> Iterator[RescoredLattice]:
         yield from self._expanded(given)
         words = self.expander.spoken.words
-        unknown = sum(OUTSIDE in self.expander.models[0].spell(word, True) for word in words)
+        unknown = sum(not self.expander.models[0].knows(word) for word in words)
         warn_if_mostly_unknown(unknown, len(words), "the lattices' vocabulary")
 
     def _expanded(self, given: Weights) -> Iterator[RescoredLattice]:

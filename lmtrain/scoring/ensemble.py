@@ -1,5 +1,6 @@
 """Saved models, alone or mixed, and the texts on which they are evaluated."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,28 +12,47 @@ from lmtrain.config.data import DataConfig
 from lmtrain.console import say
 from lmtrain.data.cache import encode_text, prepare
 from lmtrain.data.formats import named_format
-from lmtrain.data.sources import LocalFiles, find_files, source_for
+from lmtrain.data.overlap import shares_a_file
+from lmtrain.data.rules import TODAY
+from lmtrain.data.sources import LocalFiles, find_files, split_source
 from lmtrain.data.token_files import Text
 from lmtrain.errors import InputError
 from lmtrain.ngram.files import read_ngram
 from lmtrain.scoring.evaluate import BATCH_SIZE, RUN_UP, SEGMENT, Segments, evaluate
 from lmtrain.scoring.evaluation import Evaluation, Tally
 from lmtrain.scoring.scorers import Mixture, Network, Ngram, Scorer, open_scorer
-from lmtrain.storage.checkpoint import Checkpoint
+from lmtrain.storage.checkpoint import Checkpoint, checkpoints_in
+
+_SPLIT_NAMES = {"valid": "validation", "test": "test"}
 
 
 def split_text(checkpoint: Checkpoint, split: str, data: DataConfig | None = None) -> Text:
+    """As the run knew it, if it depends on the training text. A held-out split that isn't one is refused."""
     data, vocabulary = data or checkpoint.config.data, checkpoint.vocabulary
     if not (data.train or data.dataset):
         raise InputError(f"{checkpoint.path} is an export, which names no text: give a file with --data")
     if split == "test" or (split == "valid" and data.valid):
-        source = source_for(vocabulary, checkpoint.origin.pinned(data), split)
-        return encode_text(source, vocabulary, data.mode)
+        if not vocabulary.rules.parts_files and shares_a_file(data, split):
+            raise _leak(checkpoint.path, split)
+        return encode_text(split_source(checkpoint.origin.pinned(data), split, vocabulary.rules), vocabulary, data.mode)
     config = checkpoint.config  # it knows what was held out
     prepared = prepare(config.data, config._vocabulary, vocabulary, checkpoint.origin.commit)
-    if prepared.vocabulary.words != vocabulary.words:
-        raise InputError(f"the training text of {checkpoint.path} has changed since it was trained")
+    shards = len(prepared.source(config.data, "train").shards()) if config.data.streaming else None
+    if prepared.run_fingerprint(shards) != checkpoint.training["text"]:
+        raise InputError(
+            f"the text of {checkpoint.path} has changed since it was trained, so what was held out is unknown. "
+            "Restore it, or name a file with --data or --valid"
+        )
+    if split == "valid" and prepared.leaks:
+        raise _leak(checkpoint.path, split)
     return getattr(prepared, split)
+
+
+def _leak(model: object, split: str, advice: str = "") -> InputError:
+    return InputError(
+        f"{model} was trained on the {_SPLIT_NAMES[split]} text, so a perplexity or a weight from it would be wrong. "
+        f"Name unseen text with --data, and give a mixture --valid or --weights. {advice}".rstrip()
+    )
 
 
 class Ensemble:
@@ -67,8 +87,9 @@ class Ensemble:
         if weights is not None:
             self.scorer.weights, origin = np.array(weights) / sum(weights), "as given"
         elif file or self._data.train or self._data.dataset:
-            self.scorer.fit(self.text(file, "valid"), by_row=by_row)
+            self.scorer.fit(text := self.text(file, "valid"), by_row=by_row)
             origin = f"fitted on {file or 'the validation text'}"
+            origin += ", which favours the model that was trained on it" if self.scorer.has_learned(text) else ""
         else:
             origin = "equal, since no run names a validation text: see " + named
         shares = ", ".join(f"{name} {weight:.4f}" for name, weight in zip(self.names, self.scorer.weights, strict=True))
@@ -77,13 +98,23 @@ class Ensemble:
     def text(self, file: str | None, split: str) -> Text:
         if file is not None:
             paths, data, vocabulary = find_files([file], "the text"), self._data, self.scorer.vocabulary
-            unwraps = not vocabulary.splitting.keeps_markers
-            source = LocalFiles(paths, data.column, data.encoding, self._format_of(paths[0]), unwraps=unwraps)
-            source.edition = vocabulary.splitting.edition
+            rules = replace(TODAY, markers=vocabulary.splitting.markers)
+            source = LocalFiles(paths, data.column, data.encoding, self._format_of(paths[0]), rules)
             return encode_text(source, vocabulary, data.mode)
         if not self.networks:
             raise InputError("an n-gram model names no text: give a file with --data")
-        return split_text(self.networks[0].checkpoint, split, self._data)
+        text = split_text(self.networks[0].checkpoint, split, self._data)
+        if split != "train":
+            self._require_unseen(text, split)
+        return text
+
+    def _require_unseen(self, text: Text, split: str) -> None:
+        members = self.scorer.members if isinstance(self.scorer, Mixture) else [self.scorer]
+        for name, model, member in zip(self.names, self.models, members, strict=True):
+            if member.has_learned(text):
+                config = shlex.quote(str(self.networks[0].checkpoint.path.with_name("config.yaml")))
+                advice = f"`lmtrain ngram --config {config} --out FILE` learns from only what the run trained on"
+                raise _leak(name, split, advice if isinstance(model, Ngram) else "")
 
     def _format_of(self, path: Path) -> str | None:
         """The run's own `data.format` applies only where the suffix doesn't say."""
@@ -102,6 +133,9 @@ class Ensemble:
             network.segments = Segments(RUN_UP if context is None else context, stride or SEGMENT)
 
     def evaluate(self, text: Text, batch_size: int, ranked: bool, last: bool = False) -> Evaluation:
+        return replace(self._evaluated(text, batch_size, ranked, last), trained_on=self.scorer.has_learned(text))
+
+    def _evaluated(self, text: Text, batch_size: int, ranked: bool, last: bool) -> Evaluation:
         if isinstance(self.scorer, Network):
             model, segments = self.scorer.model, self.scorer.segments
             return evaluate(
@@ -121,7 +155,7 @@ class Ensemble:
 
 def best_on_test(folder: Path) -> float | None:
     """The test perplexity of the checkpoint that is best on the validation text. None if the run has none yet."""
-    if not (folder / "best.ckpt").exists():
+    if not ((folder / "best.ckpt").exists() or checkpoints_in(folder)):
         return None
-    ensemble = Ensemble([str(folder / "best.ckpt")], [], {})
+    ensemble = Ensemble([str(folder)], [], {})
     return ensemble.evaluate(ensemble.text(None, "test"), BATCH_SIZE, ranked=False).to_dict().get("ppl")

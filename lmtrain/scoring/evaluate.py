@@ -20,6 +20,7 @@ from lmtrain.distributed import ranks
 from lmtrain.encoders.base import State
 from lmtrain.encoders.windowed import Windowed
 from lmtrain.model import LanguageModel, Positions
+from lmtrain.numerics.tf32 import true_float32
 from lmtrain.scoring.evaluation import Evaluation, Tally, perplexity
 from lmtrain.scoring.ranking import last_items, ranking_metrics
 
@@ -69,7 +70,7 @@ def span_batches(text: Text, mode: str, batch_size: int, segments: Segments = DE
 @contextmanager
 def _exactly(device: torch.device) -> Iterator[None]:
     """In float32. Outside inference mode too, since what a head caches here may later be used in training."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False), true_float32():
         yield
 
 

@@ -12,13 +12,15 @@ from numpy.lib.stride_tricks import sliding_window_view
 from lmtrain.console import say
 from lmtrain.corpus.counts import as_array
 from lmtrain.data.row_sample import RowSample
+from lmtrain.data.splitting import Splitting
 from lmtrain.data.token_files import Text
-from lmtrain.data.vocabulary import Vocabulary, stored_splitting
+from lmtrain.data.vocabulary import Vocabulary
 from lmtrain.errors import InputError
 from lmtrain.ngram.files import is_ngram_file, read_ngram
 from lmtrain.ngram.matched import MatchedNgram, match_words
 from lmtrain.ngram.model import NgramModel
 from lmtrain.ngram.text_scores import text_log_probs
+from lmtrain.numerics.tf32 import true_float32
 from lmtrain.scoring.evaluate import Segments, read_positions
 from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.storage.locate import open_model
@@ -59,6 +61,7 @@ class Network:
         return any(sample.covers(text.sample) for sample in self.checkpoint.learned)
 
     @torch.no_grad()
+    @true_float32()
     def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:
         self.require_causal()
         out, mode = np.empty(len(text)), "sentences" if by_row else self.checkpoint.config.data.mode
@@ -72,7 +75,7 @@ class Ngram(Scorer):
 
     def __init__(self, model: NgramModel) -> None:
         self.model, counts = model, np.zeros(len(model.words), np.int64)
-        splitting = stored_splitting(model.splitting, model.words)
+        splitting = Splitting.from_stored(model.splitting)
         self.vocabulary = Vocabulary(model.words, model.eos, model.unk, counts, model.tokenizer_json, splitting)
 
     def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:

@@ -77,7 +77,7 @@ class Checkpoint:
 
     def model(self, architecture: Architecture | None = None) -> LanguageModel:
         """`architecture` may differ from the saved one in how tables are placed."""
-        corpus = checked_corpus(self.vocabulary.counts, words=self.vocabulary.words, restoring=True)
+        corpus = checked_corpus(self.vocabulary.training_counts, words=self.vocabulary.words, restoring=True)
         model = build_model(architecture or self.config.architecture, corpus, self.weights)
         sharded = model.sharded_names()
         try:

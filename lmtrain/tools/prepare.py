@@ -1,7 +1,5 @@
 """What can be learned from a config's text before any training."""
 
-from dataclasses import replace
-
 from lmtrain.config.heads import HsmOptions
 from lmtrain.config.schema import Config
 from lmtrain.corpus import Corpus
@@ -16,7 +14,7 @@ def fill_cache(config: Config) -> TextDataModule:
     """With the vocabulary, the tokens and whatever the head learns from them."""
     data = TextDataModule(config)
     _ = data.batches_per_epoch  # refuses a text that is shorter than one batch
-    new_model(config.architecture, replace(config.run, init_from=None), data.corpus)
+    new_model(config.architecture, config.run, data.corpus)
     return data
 
 

@@ -39,7 +39,7 @@ def relearn_tree(checkpoint: Checkpoint, most_tokens: int, width: float | None =
     features = mean_hidden_states(
         Network(checkpoint).model, split_text(checkpoint, "train"), config.data.mode, most_tokens
     )
-    counts = WordCounts(vocabulary.counts.astype(float), words=vocabulary.words)
+    counts = WordCounts(vocabulary.training_counts, words=vocabulary.words)
     if unseen := int((~features.any(1)).sum()):
         say(f"{unseen:,} of {len(features):,} words did not come up, and share one subtree")
     if width is None:

@@ -93,7 +93,7 @@ def view_tree(location: str, contexts: list[str]) -> TreeView:
             raise InputError(f"{path} has a {checkpoint.config.head.name} head, and only hsm has one tree of all words")
         if contexts and not model.is_causal:
             raise InputError(f"--context needs a language model, but {path} reads both sides of a word")
-        tree, counts = model.head.tree, WordCounts(vocabulary.counts.astype(float), words=vocabulary.words)
+        tree, counts = model.head.tree, WordCounts(vocabulary.training_counts, words=vocabulary.words)
         for text in contexts or [""] * model.is_causal:
             label = f"after “{text}”" if text.strip() else "at the start of a line"
             predicted.append((label, _edges_after(text, model, model.head, vocabulary)))

@@ -14,6 +14,7 @@ from lmtrain.corpus import Corpus
 from lmtrain.data.cache import Prepared, encode_text, prepare
 from lmtrain.data.order import Order, training_order
 from lmtrain.data.origin import Origin
+from lmtrain.data.rare_words import ids_in_pass
 from lmtrain.data.sources import MissingSplit
 from lmtrain.data.stream import Stream
 from lmtrain.data.token_files import Text
@@ -49,7 +50,7 @@ class TextDataModule(LightningDataModule):
 
     def require_same_shards(self, saved: Checkpoint) -> None:
         if self._data.streaming and "origin" in saved.training:  # the first release recorded none
-            saved.origin.require_same_stream(self.prepared.origin, self._data, saved.path)
+            saved.origin.require_same_stream(self.prepared.origin, self._data, saved.vocabulary.rules, saved.path)
 
     @cached_property
     def prepared(self) -> Prepared:
@@ -88,7 +89,7 @@ class TextDataModule(LightningDataModule):
         prepared, vocabulary = self.prepared, self.prepared.vocabulary
         has_inner_eos = vocabulary.counts[vocabulary.eos] > len(prepared.train.row_ends)
         return Corpus(
-            vocabulary.counts.astype(float),
+            vocabulary.training_counts,
             prepared.train.tokens,
             words=vocabulary.words,
             seed=self._seed,
@@ -101,7 +102,7 @@ class TextDataModule(LightningDataModule):
     @cached_property
     def fingerprint(self) -> str:
         """Identifies the text wherever its files lie. For a stream, it covers the sample and the number of shards."""
-        return digest([self.prepared.fingerprint, self.stream and self.stream.shard_count])
+        return self.prepared.run_fingerprint(self.stream.shard_count if self.stream else None)
 
     def describe(self) -> str:
         data = self.prepared
@@ -121,7 +122,8 @@ class TextDataModule(LightningDataModule):
         module = trainer.lightning_module
         reading = (
             lambda: (trainer.current_epoch, module.progress),
-            module.model.head.context_size,
+            partial(ids_in_pass, self.prepared.vocabulary, self._seed),
+            module.model.context_size,
             module.model.encoder.lookahead_tokens,
             trainer.strategy.root_device,
         )
@@ -142,7 +144,10 @@ class TextDataModule(LightningDataModule):
 
     def test_dataloader(self) -> EvaluationLoader:
         source = self.prepared.source(self._data, "test")
-        return self._evaluation_loader(encode_text(source, self.prepared.vocabulary, self._data.mode))
+        text = encode_text(source, self.prepared.vocabulary, self._data.mode)
+        if self.prepared.train.sample.covers(text.sample):
+            raise InputError(f"most of the test text, {source}, is also in the training text")
+        return self._evaluation_loader(text)
 
     def predict_dataloader(self) -> EvaluationLoader:
         """The test text, or the validation text if the config has none."""

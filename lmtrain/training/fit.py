@@ -39,7 +39,7 @@ from lmtrain.training.loggers.wandb import WandbLogger
 from lmtrain.training.module import LanguageModelModule
 from lmtrain.training.precision import precision_for, training_arithmetic
 from lmtrain.training.resuming import saved_progress
-from lmtrain.training.schedule import Limits, Schedule
+from lmtrain.training.schedule import Limits, Progress, Schedule
 from lmtrain.training.strategy import RepeatableDDPStrategy
 
 Result = TypeVar("Result")
@@ -52,6 +52,7 @@ class Outcome:
     signal: int | None  # what stopped the run early
     evaluation: Evaluation | None
     unigram_perplexity: float
+    progress: Progress
 
 
 def fit(config: Config, more_callbacks: Sequence[Callback] = ()) -> Outcome:
@@ -91,7 +92,7 @@ def _run(config: Config, device: torch.device, more_callbacks: Sequence[Callback
                         folder.repair(progress)
                 model = checkpoint.model(config.architecture).to(device)
                 evaluation = evaluate(model, data.prepared.valid, config.data.mode)
-                return Outcome(folder.path, progress.step, None, evaluation, baseline)
+                return Outcome(folder.path, progress.step, None, evaluation, baseline, progress)
             say(f"continuing from {checkpoint.path}")
             wandb.continue_run(checkpoint.training.get("run_id"))
         elif (folder.path / "config.yaml").exists():
@@ -108,7 +109,7 @@ def _run(config: Config, device: torch.device, more_callbacks: Sequence[Callback
         callbacks = [Preemption(), *timer, *callbacks, cadence, Throughput(), ProgressReport(report_last=False), folder]
         trainer = _trainer(options, limits, device, folder.path, callbacks, loggers)
         stop = _train(trainer, module, folder, checkpoint.path if checkpoint else None, wandb)
-        return Outcome(folder.path, module.progress.step, stop, module.evaluation, baseline)
+        return Outcome(folder.path, module.progress.step, stop, module.evaluation, baseline, module.progress)
 
 
 def _built(module: LanguageModelModule) -> LanguageModelModule:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from lmtrain.data.batches import Batch, Spans, gather
@@ -35,10 +36,16 @@ class EvaluationBatch(NamedTuple):
 
 class _TrainingLoader:
     def __init__(
-        self, where: Callable[[], tuple[int, Progress]], history: int, lookahead: int, device: torch.device
+        self,
+        where: Callable[[], tuple[int, Progress]],
+        ids_in_pass: Callable[[int], np.ndarray | None],
+        history: int,
+        lookahead: int,
+        device: torch.device,
     ) -> None:
         """`where` gives the Trainer's epoch and the module's progress, at the moment when an epoch's batches start."""
-        self._where, self._history, self._lookahead, self._device = where, history, lookahead, device
+        self._where, self._ids_in_pass = where, ids_in_pass
+        self._history, self._lookahead, self._device = history, lookahead, device
         self._running: Generator[TrainingBatch, None, None] | None = None
 
     def __iter__(self) -> Iterator[TrainingBatch]:
@@ -50,9 +57,9 @@ class _TrainingLoader:
         if self._running is not None:
             self._running.close()
 
-    def make_batch(self, text: Text, planned: Planned) -> Batch:
+    def make_batch(self, text: Text, planned: Planned, renamed: np.ndarray | None = None) -> Batch:
         spans, shift, _ = planned
-        return gather(text, spans.share(ranks.place()), spans.length(), self._history, self._lookahead, shift)
+        return gather(text, spans.share(ranks.place()), spans.length(), self._history, self._lookahead, shift, renamed)
 
     # The position is saved with the module, because Lightning may have fetched a batch that isn't trained yet.
     # These two methods tell Lightning that the loader does resume.
@@ -67,10 +74,11 @@ class _TrainingLoader:
         if epoch < progress.epochs:
             return
         first, position = (progress.epoch_batches, progress.position) if epoch == progress.epochs else (0, None)
+        renamed = self._ids_in_pass(epoch)
         with closing(self._plan(epoch, first, position)) as plan:
             ready: list[TrainingBatch] = []  # one batch ahead, so that its copy is queued before the step's wait
             for index, (text, planned, after) in enumerate(plan, first):
-                batch = self.make_batch(text, planned).to(self._device)
+                batch = self.make_batch(text, planned, renamed).to(self._device)
                 ready.append(TrainingBatch(batch, planned.continues, planned.spans.tokens(), index, after))
                 if len(ready) > 1:
                     yield ready.pop(0)

@@ -19,12 +19,13 @@ from torch import Tensor, nn
 from lmtrain.config.schema import Config
 from lmtrain.distributed import ranks
 from lmtrain.encoders.base import State
-from lmtrain.errors import require_finite
+from lmtrain.errors import InputError, require_finite
 from lmtrain.model import LanguageModel, wants_sharding
 from lmtrain.scoring.evaluate import Evaluator, score_spans
 from lmtrain.scoring.evaluation import Evaluation
 from lmtrain.sparse.replicated import average_gradients
 from lmtrain.storage.checkpoint import Checkpoint
+from lmtrain.storage.locate import open_model
 from lmtrain.training import resuming
 from lmtrain.training.datamodule import TextDataModule
 from lmtrain.training.loader import EvaluationBatch, TrainingBatch
@@ -47,6 +48,7 @@ class LanguageModelModule(LightningModule):
         super().__init__()
         self.config, self.data, self._saved = config, data, _saved
         self.progress = Progress()
+        self.learned: list[str] = []  # a `RowSample` of each text that the weights have been trained on
         self.carried: State = ()  # the encoder's state after the last optimizer step
         self.evaluation: Evaluation | None = None  # the latest one
         self.anchor = nn.Parameter(torch.zeros(()))  # DDP refuses a module with nothing to reduce, such as CBOW
@@ -65,11 +67,21 @@ class LanguageModelModule(LightningModule):
             self.progress, self.carried, self._resumed = Progress(), (), None
 
     def configure_model(self) -> None:
-        if not hasattr(self, "model"):
-            architecture, corpus, saved, self._saved = self.config.architecture, self.data.corpus, self._saved, None
-            self.model = (
-                empty_model(architecture, saved, corpus) if saved else new_model(architecture, self.config.run, corpus)
+        if hasattr(self, "model"):
+            return
+        config, saved, self._saved = self.config, self._saved, None
+        if saved:
+            self.model = empty_model(config.architecture, saved, self.data.corpus)
+            return
+        source = open_model(config.run.init_from) if config.run.init_from else None
+        earlier, prepared = source.learned if source else [], self.data.prepared
+        if any(sample.covers(prepared.valid.sample) for sample in earlier):
+            raise InputError(
+                f"run.init_from: {config.run.init_from} was trained on this run's validation text. "
+                "Set data.valid to text that it hasn't seen"
             )
+        self.learned = [sample.to_text() for sample in (*earlier, prepared.train.sample)]
+        self.model = new_model(config.architecture, config.run, self.data.corpus, source)
 
     def configure_optimizers(self) -> RunOptimizer:
         step_tokens = self.config.data.batch_size * self.config.data.seq_len * self.trainer.accumulate_grad_batches

@@ -23,6 +23,7 @@ from lmtrain.storage.checkpoint import Checkpoint, run_entries
 from lmtrain.storage.checkpoint_files import MODEL_PREFIX
 from lmtrain.training.refusals import check_sharded_saving
 from lmtrain.training.schedule import Progress
+from lmtrain.training.setup import empty_model
 
 if TYPE_CHECKING:
     from lmtrain.training.module import LanguageModelModule
@@ -43,6 +44,7 @@ def add_run(checkpoint: dict[str, Any], module: "LanguageModelModule", settings:
         "carried": ranks.gather_objects([part.cpu().contiguous() for part in module.carried]),
         "text": module.data.fingerprint,
         "origin": asdict(module.data.prepared.origin),
+        "learned": module.learned,
         "settings": settings,
     }
     checkpoint |= run_entries(module.config, module.data.prepared.vocabulary, training, sharded_rows)
@@ -61,8 +63,13 @@ def restore_run(checkpoint: dict[str, Any], module: "LanguageModelModule", is_fi
     """Puts this rank's tensors and sound loop counters into `checkpoint`. Returns its Trainer settings."""
     location = module._trainer.ckpt_path if module._trainer else None
     saved = Checkpoint.from_stored(checkpoint, Path(location or "the checkpoint"))
-    if is_fitting:
+    is_read_otherwise = saved.vocabulary.rules != module.data.prepared.vocabulary.rules
+    if is_fitting or is_read_otherwise:
         module.data.continue_run(saved)
+    if is_read_otherwise:  # the counts, and so the model's shapes, may differ too
+        module.model = empty_model(module.config.architecture, saved, module.data.corpus)
+    module.learned = saved.training.get("learned") or [module.data.prepared.train.sample.to_text()]
+    if is_fitting:
         require_same_run(saved.config, module.config, saved.path, saved.training["text"] == module.data.fingerprint)
         module.data.require_same_shards(saved)
     elif saved.vocabulary.words != module.data.prepared.vocabulary.words:

@@ -16,13 +16,15 @@ from lmtrain.inputs.features import FeaturesInput
 from lmtrain.model import LanguageModel
 from lmtrain.sparse.table import Table
 from lmtrain.storage.checkpoint import Checkpoint
-from lmtrain.storage.locate import open_model
 
 _WORD_ROWS = {"table": "embedding.weight", "features": "embedding.words.weight"}
 
 
-def new_model(architecture: Architecture, run: RunConfig, corpus: Corpus) -> LanguageModel:
-    if run.init_from and architecture.encoder.name == "hf":
+def new_model(
+    architecture: Architecture, run: RunConfig, corpus: Corpus, source: Checkpoint | None = None
+) -> LanguageModel:
+    """`source` is the model that `run.init_from` names."""
+    if source and architecture.encoder.name == "hf":
         raise InputError(
             "run.init_from is not for encoder.name=hf: export that run with --format transformers, "
             "and give the folder as encoder.model"
@@ -30,8 +32,8 @@ def new_model(architecture: Architecture, run: RunConfig, corpus: Corpus) -> Lan
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(run.seed)
         model = build_model(architecture, corpus)
-    if run.init_from:
-        _copy_encoder(run.init_from, model, architecture, corpus.spellings())
+    if source:
+        _copy_encoder(source, model, architecture, corpus.spellings())
     return model
 
 
@@ -47,9 +49,9 @@ def compile_for_training(encoder: nn.Module) -> None:
         encoder.forward = lambda *args: (compiled if encoder.training else plain)(*args)
 
 
-def _copy_encoder(location: str, model: LanguageModel, architecture: Architecture, words: Sequence[str]) -> None:
+def _copy_encoder(source: Checkpoint, model: LanguageModel, architecture: Architecture, words: Sequence[str]) -> None:
     """Embeddings are matched by spelling, so the vocabulary may differ."""
-    source, input_ = open_model(location), model.embedding
+    input_ = model.embedding
     if not (architecture.input.name in _WORD_ROWS and source.config.input.name in _WORD_ROWS):
         raise InputError("run.init_from copies rows of embeddings, so both runs need input.name=table or features")
     table = input_.words if isinstance(input_, FeaturesInput) else cast(Table, input_)

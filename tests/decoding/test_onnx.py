@@ -65,9 +65,9 @@ def test_every_step_gives_the_models_distribution(case, int8):
     (model, runner), ids = exported(CASES[case], int8=int8), torch.randint(50, (3, 22))
     onnx.checker.check_model("out/step.onnx")
     onnx.checker.check_model("out/scores.onnx")
-    ids[:, 0], size = 3, max(1, model.output.context_size)
+    ids[:, 0], size = 3, model.context_size
     context = torch.nn.functional.pad(ids, (size - 1, 0), value=3).unfold(1, size, 1)
-    expected, state = model.output.log_probs(model.for_output(ids)[0], context=context).numpy(), runner.start(3)
+    expected, state = model.read(ids, context)[0].log_probs().numpy(), runner.start(3)
     for time in range(ids.shape[1] - 1):
         found = runner.candidates(state, np.tile(np.arange(50), (3, 1)))
         np.testing.assert_allclose(found, expected[:, time], atol=0.25 if int8 else 1e-4)
