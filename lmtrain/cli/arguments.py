@@ -28,8 +28,9 @@ def add_ensemble(parser: argparse.ArgumentParser) -> None:
     weights.add_argument("--valid", metavar="FILE", help="else they are fitted on this, or the run's validation text")
 
 
-def add_unknown_policy(parser: argparse.ArgumentParser, default: str) -> None:
-    meaning = f"score an unknown word as <unk> and its spelling, as <unk> alone, or not at all (default: {default})"
+def add_unknown_policy(parser: argparse.ArgumentParser, default: str | None) -> None:
+    usual = default or "spell, or unk for an n-gram model that never saw <unk>"
+    meaning = f"score an unknown word as <unk> and its spelling, as <unk> alone, or not at all (default: {usual})"
     parser.add_argument("--oov", choices=("spell", "unk", "skip"), default=default, help=meaning)
     parser.add_argument("--oov-penalty", type=finite, default=0.0, metavar="NATS", help="taken off for each of them")
 

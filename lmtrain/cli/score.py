@@ -22,7 +22,7 @@ def add_parser(commands: Commands) -> None:
         help="kaldi implies --ids and prints the cost -ln P; jsonl has each word's score (default: ln)",
     )
     add_reading(parser, "utf-8")
-    add_unknown_policy(parser, "spell")
+    add_unknown_policy(parser, None)
     parser.add_argument("--unnormalised", action="store_true", help="an nce model's raw scores: fast, and inexact")
     parser.set_defaults(run=run)
 
@@ -35,8 +35,8 @@ def run(args: argparse.Namespace) -> None:
     from lmtrain.scoring.ensemble import Ensemble
     from lmtrain.scoring.lines import UnknownPolicy, formatted, score_lines, split_id
 
-    policy = UnknownPolicy(args.oov, args.oov_penalty)
     ensemble = Ensemble([args.model, *args.mix], args.ngram, reading_keys(args))
+    policy = UnknownPolicy(args.oov or ensemble.scorer.oov, args.oov_penalty)
     if args.unnormalised:
         if ensemble.models[1:] or not ensemble.networks:
             raise InputError("--unnormalised is for one nce model alone: raw scores can't be mixed as probabilities")

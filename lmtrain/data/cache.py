@@ -86,11 +86,11 @@ def prepare(
         or (stored and _reading(prepared.vocabulary) != _reading(stored))
     ):
         prepared = cached([*key, commit, stored and _reading(stored)], stored)
-    if stored is None:
+    if prepared.vocabulary.rules == TODAY:
         _check_training_text(prepared.train, prepared.vocabulary, vocab)
     if prepared.leaks:
         problem = "most of the validation text is also in the training text, so its perplexity would mean nothing"
-        if stored is None:
+        if prepared.vocabulary.rules.parts_files:
             raise InputError(f"{problem}. Take the copies out of the training text, or set data.valid to new text")
         say(f"warning: {problem}")  # a run that an earlier release began
     warn_about_text(prepared.valid, "the validation text", "See vocab.split and vocab.lowercase")
@@ -190,8 +190,8 @@ def _build(data: DataConfig, vocab: VocabConfig, stored: Vocabulary | None, comm
     train_facts, vocabulary.counts = finish_tokens(folder / "train", vocabulary, sizes.get("train"), new_ids)
     valid_facts, _ = finish_tokens(folder / "valid", vocabulary, sizes.get("valid"), new_ids)
     whole = not isinstance(train, Beginning) or train.reached_the_end
-    if stored is None:  # the rest of a long stream has unknown words of its own
-        vocabulary.unknown_share = unknown_share(vocabulary) if whole else 0.0
+    share = unknown_share(vocabulary) if whole else 0.0  # the rest of a long stream has unknown words of its own
+    vocabulary.unknown_share = stored.unknown_share if stored else share
     (folder / "vocab.json").write_text(vocabulary.to_json())
     facts = {"train": train_facts, "valid": valid_facts, "held_out": held_out, "whole": whole}
     (folder / "facts.json").write_text(json.dumps(facts | {"origin": asdict(origin)}))

@@ -11,6 +11,7 @@ from lmtrain.config.data import ModelVocab, VocabConfig
 from lmtrain.console import say
 from lmtrain.data.learning import choose_splitting, learn_subwords
 from lmtrain.data.rows import Source
+from lmtrain.data.rules import TODAY
 from lmtrain.data.splitting import EOS, UNK, UPPER_UNK, Splitting
 from lmtrain.data.token_files import read_chunks
 from lmtrain.data.vocabulary import Vocabulary, unknown_id
@@ -25,7 +26,7 @@ class Numbering:
         """`stored` is the vocabulary of the run that is being continued."""
         self._vocab = vocab
         self._splitting = stored.splitting if stored else choose_splitting(vocab, train)
-        if stored:
+        if stored and not (vocab.file and stored.rules == TODAY):  # a file is read again, so that a change shows
             self._fixed: Vocabulary | None = replace(stored)
         elif vocab.learn:
             self._fixed = learn_subwords(vocab, self._splitting, train, sample_words)

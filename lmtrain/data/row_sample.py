@@ -14,6 +14,7 @@ import numpy as np
 _KEPT = 1 << 14
 _END_BYTES = 128  # the end, since holding text out may cut a row
 _LEAST_BYTES = 40  # of matching text. Less is no evidence
+_SPACES = bytes(code for code in range(128) if chr(code).isspace())
 _LENGTH = np.uint64(0xFF)
 
 
@@ -24,8 +25,7 @@ class RowSample:
     keys: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
     def add(self, rows: list[str]) -> None:
-        ends = (row[-2 * _END_BYTES :].encode(errors="replace").translate(None, b" \t\r")[-_END_BYTES:] for row in rows)
-        new = np.array([zlib.crc32(end) << 8 | len(end) for end in ends if end], np.uint64)
+        new = np.array([zlib.crc32(end) << 8 | len(end) for end in map(_end_of, rows) if end], np.uint64)
         keys = np.sort(np.concatenate([self.keys, new[new <= self._limit()]]))
         is_third = np.zeros(len(keys), bool)
         is_third[2:] = keys[2:] == keys[:-2]
@@ -48,3 +48,10 @@ class RowSample:
     def _limit(self) -> np.uint64:
         """Every row of the text with a key up to this is in the sample."""
         return self.keys[-1] if len(self.keys) == _KEPT else np.uint64(2**64 - 1)
+
+
+def _end_of(row: str) -> bytes:
+    """Without its spaces. Most rows are ASCII, which needs no list of words."""
+    if (end := row[-2 * _END_BYTES :]).isascii():
+        return end.encode().translate(None, _SPACES)[-_END_BYTES:]
+    return "".join(end.split()).encode(errors="replace")[-_END_BYTES:]

@@ -21,6 +21,7 @@ Spelling = tuple[int, ...]
 
 _KEPT_SPELLINGS = 1 << 18
 _BATCH = 1024  # histories in one call of the model
+_ANY_POLICY = UnknownPolicy("unk")  # for tokens that are known
 
 
 class History:
@@ -106,7 +107,7 @@ class WordScorer:
 
     def score_ends(self, histories: Sequence[History]) -> np.ndarray:
         """The log-probability that the sentence ends after each history."""
-        return self.score(histories, np.arange(len(histories)), [self.end] * len(histories), UnknownPolicy()).log_probs
+        return self.score(histories, np.arange(len(histories)), [self.end] * len(histories), _ANY_POLICY).log_probs
 
     def score(
         self, histories: Sequence[History], owner: np.ndarray, spellings: Sequence[Spelling], policy: UnknownPolicy

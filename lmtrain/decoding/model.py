@@ -38,16 +38,16 @@ class Model:
         self._scorer, self._vocabulary, self._words = scorer, scorer.vocabulary, WordScorer(scorer)
         self._stepper = self._words.stepper
 
-    def score(self, sentences: Iterable[str], *, oov: str = "spell", oov_penalty: float = 0.0) -> list[float]:
+    def score(self, sentences: Iterable[str], *, oov: str | None = None, oov_penalty: float = 0.0) -> list[float]:
         """Each sentence's log-probability, with its `<eos>`.
 
         An unknown word scores as `<unk>` and its spelling, with `oov="unk"` as `<unk>` alone, and with `oov="skip"`
-        not at all. In each case it costs `oov_penalty` more.
+        not at all. It costs `oov_penalty` more. An n-gram model that never saw `<unk>` takes "unk" by default.
         """
         if isinstance(sentences, str):
             raise InputError("score takes a list of sentences: for one, write score([sentence])")
         lines = (("", sentence) for sentence in sentences)
-        return [line.log_prob for line in score_lines(self._scorer, lines, UnknownPolicy(oov, oov_penalty))]
+        return [line.log_prob for line in score_lines(self._scorer, lines, self._policy(oov, oov_penalty))]
 
     def start(self, count: int = 1) -> State:
         """`count` hypotheses at the start of a sentence."""
@@ -56,13 +56,13 @@ class Model:
         return State(self, [Hypothesis((), self._words.start)] * count)
 
     def advance(
-        self, state: State, words: Iterable[str], *, oov: str = "spell", oov_penalty: float = 0.0
+        self, state: State, words: Iterable[str], *, oov: str | None = None, oov_penalty: float = 0.0
     ) -> tuple[list[float], State]:
         """Gives each hypothesis its word. Returns their log-probabilities, and the state after them."""
         hypotheses, words = hypotheses_of(state, self), _listed(words, "words")
         if len(words) != len(hypotheses):
             raise InputError(f"there are {len(words)} words for {len(hypotheses)} hypotheses")
-        log_probs, before, last = self._scored(hypotheses, [[word] for word in words], UnknownPolicy(oov, oov_penalty))
+        log_probs, before, last = self._scored(hypotheses, [[word] for word in words], self._policy(oov, oov_penalty))
         after = (
             Hypothesis((*each.words, word) if word else each.words, history.after(token))
             for each, word, history, token in zip(hypotheses, words, before, last.tolist(), strict=True)
@@ -70,12 +70,12 @@ class Model:
         return log_probs.tolist(), State(self, after)
 
     def candidates(
-        self, state: State, words: Words, *, oov: str = "spell", oov_penalty: float = 0.0
+        self, state: State, words: Words, *, oov: str | None = None, oov_penalty: float = 0.0
     ) -> list[list[float]]:
         """For each hypothesis, the log-probability of each word. `words` is one list for all, or a list for each."""
         hypotheses = hypotheses_of(state, self)
         lists = _for_each(words, len(hypotheses), "words")
-        flat = self._scored(hypotheses, lists, UnknownPolicy(oov, oov_penalty)).log_probs.tolist()
+        flat = self._scored(hypotheses, lists, self._policy(oov, oov_penalty)).log_probs.tolist()
         return [flat[first:stop] for first, stop in pairwise(accumulate(map(len, lists), initial=0))]
 
     def finish(self, state: State) -> list[float]:
@@ -87,7 +87,7 @@ class Model:
         from lmtrain.decoding.flashlight import FlashlightLM
 
         listed = map(words.get_entry, range(words.index_size())) if hasattr(words, "get_entry") else words
-        return FlashlightLM(self._words, _listed(listed, "words"), UnknownPolicy(oov, oov_penalty))
+        return FlashlightLM(self._words, _listed(listed, "words"), self._policy(oov, oov_penalty))
 
     @overload
     def predict(  # type: ignore[overload-overlap]
@@ -154,6 +154,9 @@ class Model:
             ids.append(word)
             [memory] = self._stepper.advance([memory], np.array([word]))
         return self._vocabulary.continued(prompt, ids)
+
+    def _policy(self, oov: str | None, penalty: float) -> UnknownPolicy:
+        return UnknownPolicy(self._scorer.oov if oov is None else oov, penalty)
 
     def _scored(self, hypotheses: Sequence[Hypothesis], lists: list[list[str]], policy: UnknownPolicy) -> Scored:
         histories, are_first = [each.history for each in hypotheses], [not each.words for each in hypotheses]

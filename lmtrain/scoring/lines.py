@@ -25,7 +25,7 @@ class UnknownPolicy:
     `<unk>` stands for all unknown words together, so alone it would make each of them likelier than most known words.
     """
 
-    oov: str = "spell"
+    oov: str
     penalty: float = 0.0
 
     def __post_init__(self) -> None:

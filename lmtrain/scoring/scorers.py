@@ -33,6 +33,7 @@ _MOST_EM_STEPS, _EM_TOLERANCE = 1000, 1e-7
 class Scorer(Protocol):
     vocabulary: Vocabulary
     spans_lines: bool = False  # whether it was trained to read on from one line into the next
+    oov: str = "spell"  # how unknown words are scored unless the user says
 
     def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:
         """[N] for a text in `vocabulary`. With `by_row`, no row sees the rows before it."""
@@ -41,7 +42,7 @@ class Scorer(Protocol):
         """Whether it is known to have been trained on most of the text."""
 
 
-class Network:
+class Network(Scorer):
     def __init__(self, checkpoint: Checkpoint, device: str | torch.device | None = None) -> None:
         self.checkpoint, self.vocabulary, self.batch_size = checkpoint, checkpoint.vocabulary, 32
         self.model = checkpoint.model().to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
@@ -77,6 +78,9 @@ class Ngram(Scorer):
         self.model, counts = model, np.zeros(len(model.words), np.int64)
         splitting = Splitting.from_stored(model.splitting)
         self.vocabulary = Vocabulary(model.words, model.eos, model.unk, counts, model.tokenizer_json, splitting)
+        unigrams = model.trie.log_prob[: model.trie.words]
+        if unigrams[model.unk] <= unigrams.min():  # it never saw <unk>, which then stands for one unseen word
+            self.oov = "unk"
 
     def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:
         return text_log_probs(self.model.trie, text.tokens, self.model.eos)
@@ -133,7 +137,7 @@ class Renumbered(Scorer):
 
 
 @dataclass
-class Mixture:
+class Mixture(Scorer):
     """Σ weight · P, word by word. Every member is a distribution over the one vocabulary, so the mixture is too."""
 
     vocabulary: Vocabulary

@@ -64,7 +64,7 @@ def test_files_as_people_save_them_give_the_clean_result(name, content):
 @pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])
 def test_other_encodings(encoding):
     Path("a.txt").write_bytes(CLEAN.encode(encoding))
-    Path("b.txt").write_bytes(CLEAN.encode(encoding))
+    Path("b.txt").write_bytes("café".encode(encoding))
     assert spelled(prepared("a.txt", f"data.encoding={encoding}", "data.valid=b.txt")) == EXPECTED
 
 
@@ -143,7 +143,8 @@ def test_without_validation_text_the_end_is_held_out(mode, lines):
 
 def test_cache_is_shared_until_the_text_or_an_option_changes(monkeypatch):
     Path("a.txt").write_text(CLEAN)
-    keys = ["data.train=a.txt", "data.valid=a.txt"]
+    Path("b.txt").write_text("the dog")
+    keys = ["data.train=a.txt", "data.valid=b.txt"]
     first = prepare(load_config(None, keys)).folder
     with monkeypatch.context() as patch:
         patch.setattr(cache, "_build", lambda *_: pytest.fail("the text was read again"))

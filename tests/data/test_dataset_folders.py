@@ -7,6 +7,7 @@ from toy import TINY, toy_text
 
 import lmtrain
 from lmtrain.data.cache import prepare
+from lmtrain.data.rules import EDITIONS
 from lmtrain.data.sources import split_source
 
 OF_FOLDER = [*TINY[2:], "data.dataset=corpus"]
@@ -80,7 +81,7 @@ def test_other_columns_keep_the_types_that_the_card_gives():
 
 def test_a_run_of_an_earlier_edition_reads_cells_as_it_did():
     write("corpus/train.csv", "text,n\nNone,1\n<s> fox,2\n")
-    assert rows(edition=2) == ["", "<s> fox"]
+    assert rows(rules=EDITIONS[2]) == ["", "<s> fox"]
 
 
 def test_a_byte_order_mark_is_no_part_of_a_word():

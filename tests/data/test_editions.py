@@ -13,24 +13,23 @@ from lmtrain.data.vocabulary import Vocabulary
 from lmtrain.training import LanguageModelModule, TextDataModule, datamodule
 
 
-@pytest.mark.parametrize("keys", [[], ["vocab.file=words.txt"]])
 @pytest.mark.parametrize(
     ("row", "earlier", "now"),
     [("<s> ΦΩΣ", "<s> φωσ", "φως"), ('{"text": "fox"}', '{"text": "fox"}', "fox")],
 )
-def test_an_earlier_run_s_text_gives_its_old_tokens(row, earlier, now, keys):
+def test_an_earlier_run_s_text_gives_its_old_tokens(row, earlier, now):
     Path("rows").write_text(f"{row}\n")
-    Path("words.txt").write_text("\n".join({*earlier.split(), now}))
-    config = lmtrain.load_config(None, ["data.train=rows", "data.valid=rows", "vocab.lowercase=true", *keys])
+    Path("valid.txt").write_text("new\n")
+    config = lmtrain.load_config(None, ["data.train=rows", "data.valid=valid.txt", "vocab.lowercase=true"])
 
     def tokens(stored):
         data = prepare(config.data, config.vocab, stored)
         return " ".join(data.vocabulary.words[index] for index in data.train.tokens[:-1])
 
-    stored = json.loads(Vocabulary.from_words([]).to_json()) | {"version": 2, "splitting": {"lowercase": True}}
+    second = {"version": 2, "splitting": {"lowercase": True}, "released": False}
+    stored = json.loads(Vocabulary.from_words([*earlier.split(), now]).to_json()) | second
     assert tokens(None) == now
-    expected = earlier.replace("<s>", "<unk>") if keys else earlier  # a list of words leaves <s> out
-    assert tokens(Vocabulary.from_json(json.dumps(stored), "the test")) == expected
+    assert tokens(Vocabulary.from_json(json.dumps(stored), "the test")) == earlier
 
 
 def test_score_reads_jsonl_without_a_suffix(cli, texts):

@@ -15,7 +15,7 @@ import lmtrain
 from lmtrain.data.cache import prepare
 from lmtrain.data.splitting import Splitting
 from lmtrain.data.subwords import BYTE_LETTERS, byte_level, tokenizer_spec
-from lmtrain.data.vocabulary import Vocabulary, stored_splitting
+from lmtrain.data.vocabulary import Vocabulary
 from lmtrain.data.vocabulary_files import from_tokenizer
 from lmtrain.storage.export import tokenizer_json
 from lmtrain.storage.locate import open_model
@@ -191,8 +191,3 @@ def test_a_continuation_has_only_whole_characters(spelling):
     ids = list("船🙂早".encode())
     found = [vocabulary.continued("小", ids[:count]) for count in range(11)]
     assert found == ["小"] * 3 + ["小船"] * 4 + ["小船🙂"] * 3 + ["小船🙂早"]
-
-
-def test_an_n_gram_model_that_learned_markers_as_words_still_gets_them():
-    assert stored_splitting({}, ["<s>", "a"]).unwrapped(["<s> a"]) == ["<s> a"]
-    assert stored_splitting({}, ["a"]).unwrapped(["<s> a"]) == ["a"]

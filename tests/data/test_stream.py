@@ -104,8 +104,8 @@ def test_only_a_sample_is_cached_and_training_reads_on(fit):
 
 def test_uneven_shards_leave_no_rank_idle_and_another_number_of_ranks_goes_on_in_mid_stream(fit):
     Path("a.txt").write_text(toy_text(3))
-    Path("b.txt").write_text(toy_text(50, 1))
-    tokens = len((toy_text(3) + toy_text(50, 1)).split()) + 53
+    Path("b.txt").write_text(toy_text(50, 3))
+    tokens = len((toy_text(3) + toy_text(50, 3)).split()) + 53
     settings = [*STREAMING, "data.train=[a.txt,b.txt]", "data.valid=valid.txt", "optim.eps=1e-4"]
     on_ranks(2, [["fit", *TINY, *settings, "run.dir=whole"], ["fit", *TINY, *settings, "trainer.max_steps=2"]])
     steps, trained = max(metrics("whole", "tokens").items())

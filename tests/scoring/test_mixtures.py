@@ -46,8 +46,8 @@ def test_mixture_with_a_foreign_n_gram_sums_to_one(fit, cli):
     Path("other.txt").write_text(toy_text(100, seed=5).replace("a", "z"))
     cli("ngram", "other.txt", "--order", 3, "--out", "model.arpa")
     words = json.loads(Path("run/vocab.json").read_text())["words"]
-    Path("all.txt").write_text("".join(f"b0 c0 {word}\n" for word in words))
-    probs = word_probs(cli, "run", "all.txt", "--ngram", "model.arpa", "--weights", "1,1").reshape(30, 4)
+    Path("all.txt").write_text("".join(f"b0 c0 {word} a0\n" for word in words))
+    probs = word_probs(cli, "run", "all.txt", "--ngram", "model.arpa", "--weights", "1,1").reshape(30, 5)
     assert probs[:, 2].sum() == pytest.approx(1, abs=1e-5)
 
 

@@ -54,7 +54,6 @@ def main() -> None:
     lines, tree, network = list(read_lines(args.text)), lmtrain.load(args.run), Network(open_model(args.run), "cpu")
     head = network.model.head
     network.model.head = random_softmax(head.dim, network.vocabulary.counts)
-    network._score = network.model.head.log_prob
     models = tree, Model(network)
 
     prefixes = [" ".join(line.split()[:5]) for line in lines[:300]]
