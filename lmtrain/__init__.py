@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any
 
-from lmtrain.version import __version__
+from lmtrain.runtime import __version__
 
 if TYPE_CHECKING:
     import torch
 
     from lmtrain.config.schema import Config
-    from lmtrain.decoding.model import Model
-    from lmtrain.hf.sampled_loss import SampledLoss
+    from lmtrain.inference.model import Model
+    from lmtrain.model.hf.sampled_loss import SampledLoss
 
 __all__ = ["__version__", "load", "load_config", "use_sampled_loss"]
 
@@ -31,8 +31,8 @@ def load(
     `ngram` is mixed in word by word. Without `weights` for the two, they are fitted on the run's validation text, or
     are equal if it names none.
     """
-    from lmtrain.decoding.model import Model
-    from lmtrain.scoring.ensemble import Ensemble
+    from lmtrain.inference.ensemble import Ensemble
+    from lmtrain.inference.model import Model
 
     ensemble = Ensemble([fspath(location)], [] if ngram is None else [fspath(ngram)], {}, device)
     ensemble.weigh(weights, None, by_row=True, named="weights")
@@ -51,6 +51,6 @@ def use_sampled_loss(model: Any, counts: Any = None, *, negatives: int = 2048) -
 
     `counts` says how often each id occurs in the training text. The result's `remove()` undoes the call.
     """
-    from lmtrain.hf.sampled_loss import SampledLoss
+    from lmtrain.model.hf.sampled_loss import SampledLoss
 
     return SampledLoss(model, counts, negatives)

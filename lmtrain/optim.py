@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lmtrain.errors import InputError
-from lmtrain.numerics.limits import outside_graph
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.limits import outside_graph
 from lmtrain.sparse import adam
-from lmtrain.sparse.inspection import inspect_gradients, moment_dtype
+from lmtrain.sparse.adam import inspect_gradients, moment_dtype
 
 __all__ = ["RowAdam"]
 

@@ -102,7 +102,7 @@ class Plan:
         return commands
 
     def kernels(self) -> list[Command]:
-        return [_pytest("numerics", "sparse", "encoders", "inputs")]
+        return [_pytest("runtime", "sparse", "encoders", "inputs")]
 
     def tests(self) -> list[Command]:
         return [_pytest("heads")]

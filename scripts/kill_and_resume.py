@@ -25,7 +25,7 @@ from typing import Any
 import torch
 
 from lmtrain.storage.checkpoint import checkpoints_in
-from lmtrain.storage.locate import open_model
+from lmtrain.storage.folders import open_model
 from lmtrain.storage.metrics import read_rows
 
 STEPS_BETWEEN_KILLS = 6

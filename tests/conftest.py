@@ -14,7 +14,7 @@ import torch
 from toy import TINY, toy_text
 
 from lmtrain.cli import main
-from lmtrain.numerics.tf32 import true_float32
+from lmtrain.runtime.arithmetic import true_float32
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

@@ -56,7 +56,7 @@ class Watch(TorchDispatchMode):
 if __name__ == "__main__":
     from lmtrain.cli import main
     from lmtrain.config.schema import TrainerConfig
-    from lmtrain.distributed.group import process_group
+    from lmtrain.training.group import process_group
 
     with process_group(TrainerConfig(accelerator="cpu", devices=int(os.environ["WORLD_SIZE"]))), Watch() as watch:
         for job in json.loads(sys.argv[1]):

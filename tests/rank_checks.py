@@ -9,8 +9,8 @@ from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from toy import gradients, random_head
 
-from lmtrain.distributed import ranks
 from lmtrain.heads import build_head, head_names
+from lmtrain.runtime import ranks
 from lmtrain.sparse import table
 
 

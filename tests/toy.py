@@ -10,16 +10,16 @@ import numpy as np
 import torch
 
 from lmtrain import load_config
-from lmtrain.corpus import checked_corpus
 from lmtrain.encoders import encoder_names
 from lmtrain.heads import build_head
 from lmtrain.model import LanguageModel
+from lmtrain.stats.corpus import checked_corpus
 from lmtrain.storage.checkpoint import newest_checkpoint
-from lmtrain.storage.locate import open_model
+from lmtrain.storage.folders import open_model
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "lmtrain"]
-OWN_ENCODERS = [name for name in encoder_names() if name != "hf"]  # that one needs a model: see tests/hf
+OWN_ENCODERS = [name for name in encoder_names() if name != "hf"]  # that one needs a model: see tests/model/hf
 TINY = [
     *("data.train=train.txt", "data.valid=valid.txt", "data.batch_size=6", "data.seq_len=8", "encoder.dim=16"),
     *("run.dir=run", "wandb.mode=disabled", "trainer.log_every_steps=5", "optim.lr=0.02"),

@@ -26,7 +26,7 @@ from lmtrain.cli import (
     score,
     tree,
 )
-from lmtrain.errors import InputError, TrainingError, describe_failure
+from lmtrain.runtime.errors import InputError, TrainingError, describe_failure
 
 
 def _from_wandb_agent(argument: str) -> str:

@@ -25,7 +25,7 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from lmtrain.scoring.ensemble import Ensemble
+    from lmtrain.inference.ensemble import Ensemble
 
     ensemble = Ensemble([args.model, *args.mix], args.ngram, reading_keys(args))
     ensemble.cut_into(args.context, args.stride)

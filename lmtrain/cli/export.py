@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from lmtrain.cli.arguments import Commands
-from lmtrain.errors import InputError
+from lmtrain.runtime.errors import InputError
 
 
 def add_parser(commands: Commands) -> None:
@@ -25,7 +25,7 @@ def add_parser(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from lmtrain.storage.export import write_export
-    from lmtrain.storage.locate import open_model
+    from lmtrain.storage.folders import open_model
 
     if args.word_vectors and args.format != "lmtrain":
         raise InputError("--word-vectors is for --format lmtrain")
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
 
         write_transformers(checkpoint, args.out)
     elif args.format == "onnx":
-        from lmtrain.onnx_export.folder import write_onnx
+        from lmtrain.storage.onnx import write_onnx
 
         write_onnx(checkpoint, args.out, int8=args.int8)
     else:

@@ -5,7 +5,7 @@ import math
 import os
 
 from lmtrain.cli.arguments import Commands, add_config, read_config
-from lmtrain.cli.startup import preload
+from lmtrain.cli.launch import preload
 
 
 def add_parser(commands: Commands) -> None:
@@ -19,8 +19,8 @@ def run(args: argparse.Namespace) -> int:
     config = read_config(args)
     if os.environ.get("WANDB_SWEEP_ID") and (trial := os.environ.get("WANDB_RUN_ID")):
         config.run.dir = os.path.join(config.run.dir, trial)
-    from lmtrain.console import is_first_rank
-    from lmtrain.distributed.launch import launch, needs_launcher
+    from lmtrain.cli.launch import launch, needs_launcher
+    from lmtrain.runtime.console import is_first_rank
 
     if needs_launcher(config.trainer):
         return launch(config.trainer, args.argv)

@@ -14,7 +14,7 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from lmtrain.config.heads import TREES
+    from lmtrain.config.components import TREES
     from lmtrain.config.loader import builtin_configs
     from lmtrain.config.schema import COMPONENTS, SECTIONS
 

@@ -2,12 +2,18 @@
 
 import argparse
 import os
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lmtrain.cli.arguments import Commands
-from lmtrain.errors import InputError
-from lmtrain.files import check_output
+from lmtrain.config.schema import Config
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import check_output
+
+if TYPE_CHECKING:
+    from lmtrain.stats.ngram.model import NgramModel
 
 
 def add_parser(commands: Commands) -> None:
@@ -35,14 +41,42 @@ def run(args: argparse.Namespace) -> None:
     if texts:
         config.data = replace(config.data, dataset=None, train=texts, valid=[], test=[])
     check_output(args.out, inputs + config.text_files())
-    from lmtrain.console import say
-    from lmtrain.ngram.files import is_surely_ngram, read_ngram, write_ngram
-    from lmtrain.tools.estimate import estimate_to_file
+    from lmtrain.runtime.console import say
+    from lmtrain.stats.ngram.files import is_surely_ngram, read_ngram, write_ngram
 
     if len(texts) == 1 and is_surely_ngram(Path(texts[0])):
         if args.prune:
             raise InputError("--prune needs the counts, which an n-gram file doesn't have: estimate from the text")
         write_ngram(model := read_ngram(texts[0], say, config.data.encoding), args.out)
     else:
-        model = estimate_to_file(config, args.order, args.prune, args.out, as_fit=bool(args.config) and not texts)
+        model = _estimate(config, args.order, args.prune, args.out, as_fit=bool(args.config) and not texts)
     print(f"{model.describe()}\nwritten to {args.out}")
+
+
+def _estimate(config: Config, order: int, prune: Sequence[int], out: Path, *, as_fit: bool) -> "NgramModel":
+    """`as_fit` takes exactly the text that `fit` trains on, so that text held out for validation stays unseen."""
+    from lmtrain.data.cache import prepare, read_training_text
+    from lmtrain.data.splitting import Splitting
+    from lmtrain.runtime.console import say
+    from lmtrain.stats.ngram.arpa_write import arpa_words
+    from lmtrain.stats.ngram.files import is_compact, write_ngram
+    from lmtrain.stats.ngram.kneser_ney import estimate, pruning_thresholds
+    from lmtrain.stats.ngram.model import NgramModel
+
+    pruning_thresholds(order, prune)
+    if as_fit:
+        prepared = prepare(config.data, config._vocabulary)
+        vocabulary, text = prepared.vocabulary, prepared.train
+        if not prepared.whole:
+            say(f"the config streams its text, so only the first {len(text):,} tokens are used: see data.sample_words")
+    else:
+        vocabulary, text = read_training_text(config.data, config._vocabulary)
+    words = vocabulary.words + ["<unk>"] * (vocabulary.unk is None and "<unk>" not in vocabulary.ids)
+    unk = words.index("<unk>") if vocabulary.unk is None else vocabulary.unk
+    if not is_compact(out):
+        arpa_words(words, vocabulary.eos)
+    trie = estimate(text.tokens, len(words), vocabulary.eos, order, prune, say)
+    splitting = {} if vocabulary.splitting == Splitting() else asdict(vocabulary.splitting)
+    model = NgramModel(trie, words, vocabulary.eos, unk, vocabulary.tokenizer_json, splitting, text.sample.to_text())
+    write_ngram(model, out)
+    return model

@@ -27,9 +27,9 @@ def add_parser(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from lmtrain.data.lines import line_blocks
-    from lmtrain.decoding.model import Model
-    from lmtrain.errors import InputError
-    from lmtrain.scoring.ensemble import Ensemble
+    from lmtrain.inference.ensemble import Ensemble
+    from lmtrain.inference.model import Model
+    from lmtrain.runtime.errors import InputError
 
     if args.prompt is not None and args.file is not None:
         raise InputError("give FILE or --prompt, not both")

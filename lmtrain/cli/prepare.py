@@ -14,8 +14,11 @@ def add_parser(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = read_config(args)
-    from lmtrain.tools.prepare import fill_cache
+    from lmtrain.training import TextDataModule
+    from lmtrain.training.setup import new_model
 
-    data = fill_cache(config)
+    data = TextDataModule(config)
+    _ = data.batches_per_epoch  # refuses a text that is shorter than one batch
+    new_model(config.architecture, config.run, data.corpus)  # which caches what it learns from the text
     print(data.describe())
     print(f"cached in {data.prepared.folder}")

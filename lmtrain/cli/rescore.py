@@ -5,8 +5,8 @@ from pathlib import Path
 
 from lmtrain.cli.arguments import Commands, add_encoding, add_unknown_policy, finite, natural, positive
 from lmtrain.config.data import typed
-from lmtrain.errors import InputError
-from lmtrain.files import check_output
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import check_output
 
 _FLAGS = {"network": "--network-weight", "ngram": "--ngram-weight", "words": "--word-penalty"}
 _PRUNING = ("history", "beam", "hypotheses")
@@ -61,7 +61,7 @@ def _given(args: argparse.Namespace, name: str) -> bool:
 
 def _inputs(args: argparse.Namespace) -> list[Path | str | None]:
     """Every file that the command may read."""
-    from lmtrain.storage.locate import model_files
+    from lmtrain.storage.folders import model_files
 
     beside = [path.with_name("words.txt") for path in args.files] if args.lattice == "kaldi" else []
     return [*model_files(args.model), *args.files, args.words, *beside, args.references, args.ngram]
@@ -85,10 +85,10 @@ def _check(args: argparse.Namespace) -> None:
 def run(args: argparse.Namespace) -> None:
     _check(args)
 
-    from lmtrain.console import say
-    from lmtrain.rescoring.expansion import Pruning
-    from lmtrain.rescoring.job import Job, rescore
-    from lmtrain.scoring.lines import UnknownPolicy
+    from lmtrain.inference.lines import UnknownPolicy
+    from lmtrain.inference.rescoring.expansion import Pruning
+    from lmtrain.inference.rescoring.job import Job, rescore
+    from lmtrain.runtime.console import say
 
     job = Job(
         model=args.model,

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from lmtrain.cli.arguments import Commands, add_ensemble, add_reading, add_unknown_policy, reading_keys
-from lmtrain.errors import InputError
+from lmtrain.runtime.errors import InputError
 
 
 def add_parser(commands: Commands) -> None:
@@ -32,8 +32,8 @@ def run(args: argparse.Namespace) -> None:
     if path and not path.exists():
         raise InputError(f"there is no file {path}")
     from lmtrain.data.formats import read_rows
-    from lmtrain.scoring.ensemble import Ensemble
-    from lmtrain.scoring.lines import UnknownPolicy, formatted, score_lines, split_id
+    from lmtrain.inference.ensemble import Ensemble
+    from lmtrain.inference.lines import UnknownPolicy, formatted, score_lines, split_id
 
     ensemble = Ensemble([args.model, *args.mix], args.ngram, reading_keys(args))
     policy = UnknownPolicy(args.oov or ensemble.scorer.oov, args.oov_penalty)

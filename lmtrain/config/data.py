@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from lmtrain.config.options import Options, option
-from lmtrain.errors import InputError
+from lmtrain.runtime.errors import InputError
 
+BUILTIN_DATASET = "builtin:python-stdlib"
 SPLITS = ("train", "valid", "test")
 FORMATS = ("text", "jsonl", "csv", "tsv", "parquet")
 

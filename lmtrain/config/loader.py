@@ -20,8 +20,8 @@ from omegaconf.errors import OmegaConfBaseException
 from lmtrain.config.data import SPLITS
 from lmtrain.config.schema import COMPONENTS, SECTIONS, Config
 from lmtrain.config.sizing import register_resolver
-from lmtrain.errors import InputError, unknown
-from lmtrain.files import read_text
+from lmtrain.runtime.errors import InputError, unknown
+from lmtrain.runtime.files import read_text
 
 Layer = dict[str, dict[str, Any]]
 

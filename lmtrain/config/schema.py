@@ -5,13 +5,11 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lmtrain.config.components import ENCODERS, HEADS, INPUTS
 from lmtrain.config.data import SPLITS, DataConfig, ModelVocab, VocabConfig
-from lmtrain.config.encoders import ENCODERS
-from lmtrain.config.heads import HEADS
-from lmtrain.config.inputs import INPUTS
 from lmtrain.config.options import Options, option
-from lmtrain.errors import InputError
-from lmtrain.files import matching_files
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import matching_files
 
 PROFILERS = ("simple", "advanced", "pytorch")
 _DURATION = re.compile(r"(\d{1,6}:){0,3}\d{1,9}(\.\d+)?")

@@ -10,8 +10,8 @@ from typing import Any
 import omegaconf
 from omegaconf import OmegaConf
 
-from lmtrain.errors import InputError
-from lmtrain.files import file_identity, matching_files, open_bytes
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import file_identity, matching_files, open_bytes
 
 _STEPS = (10**4, 3 * 10**5, 10**7, 10**8)  # bytes at which the next value takes over
 _UNKNOWN_BYTES = 10**7  # of a Hub dataset

@@ -8,23 +8,28 @@ from functools import partial
 from pathlib import Path
 
 from lmtrain.config.data import DataConfig, VocabConfig
-from lmtrain.console import say
 from lmtrain.data.blocks import WrittenSize
 from lmtrain.data.cache_folder import build_once
-from lmtrain.data.doubts import warn_about_text, warn_if_unspaced
-from lmtrain.data.held_out import WithoutEnds
+from lmtrain.data.held_out import Beginning, WithoutEnds
 from lmtrain.data.hub import commit_of, is_on_hub
 from lmtrain.data.numbering import Numbering
 from lmtrain.data.origin import Origin
-from lmtrain.data.rare_words import unknown_share
-from lmtrain.data.rules import TODAY, Rules
-from lmtrain.data.sample import Beginning
+from lmtrain.data.rows import TODAY, Rules
 from lmtrain.data.sources import MissingSplit, Source, split_source
-from lmtrain.data.token_files import Text, finish_tokens, move_tail, open_text, write_tokens
-from lmtrain.data.vocabulary import Vocabulary
+from lmtrain.data.token_files import (
+    Text,
+    finish_tokens,
+    move_tail,
+    open_text,
+    warn_about_text,
+    warn_if_unspaced,
+    write_tokens,
+)
+from lmtrain.data.vocabulary import Vocabulary, unknown_share
 from lmtrain.data.vocabulary_files import local_tokenizer_files
-from lmtrain.errors import InputError
-from lmtrain.files import checksum, digest, read_text
+from lmtrain.runtime.console import say
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import checksum, digest, read_text
 
 _VERSION = 4  # part of every key, so a new layout never meets an old folder
 _STREAM_HELD_OUT_WORDS = 10_000_000  # of which one row in a hundred is held out

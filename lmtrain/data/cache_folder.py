@@ -8,8 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from lmtrain.console import say
-from lmtrain.files import PARTIAL_SUFFIX, checksum
+from lmtrain.runtime.console import say
+from lmtrain.runtime.files import PARTIAL_SUFFIX, checksum
 
 _CHECKSUMS = "checksums.json"
 

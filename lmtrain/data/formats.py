@@ -1,19 +1,21 @@
 """The rows of one local file: its lines, or one column of JSON, JSONL, CSV, TSV or parquet."""
 
+import csv
 import itertools
 import json
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from lmtrain.config.data import DataConfig
-from lmtrain.console import say
 from lmtrain.data.lines import line_blocks
 from lmtrain.data.rows import ReadError, as_text, encodable, missing_column
-from lmtrain.data.sniffing import FIRST_LINES, format_of_lines, is_parquet
 from lmtrain.data.tables import table_column
-from lmtrain.errors import InputError
-from lmtrain.files import COMPRESSIONS
+from lmtrain.runtime.console import say
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import COMPRESSIONS
 
 _BATCH_ROWS = 2000
 _JSON = dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl")
@@ -21,6 +23,13 @@ _FORMATS = _JSON | {".txt": "text", ".csv": "csv", ".tsv": "tsv", ".parquet": "p
 _DECODER = json.JSONDecoder(strict=False)  # some writers leave tabs unescaped
 _EXPECTED = "expected one JSON object a line, or one array of them"
 _WHOLE_LINES = "If it is plain text, set data.format=text, or --data-format text"
+
+FIRST_LINES = 20
+
+_PARQUET_MARK = b"PAR1"
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_NAME = re.compile(r"[A-Za-z_][\w.-]*|", re.ASCII)  # pandas leaves its index unnamed
+_DELIMITERS = {"\t": "tsv", ",": "csv", ";": "csv", "|": "csv"}
 
 
 def named_format(path: Path) -> str | None:
@@ -119,3 +128,67 @@ def _parquet(path: Path | None, column: str) -> Iterator[list[str]]:
     except (OSError, pyarrow.ArrowException, UnicodeError) as error:
         kind = ReadError if getattr(error, "errno", None) else InputError
         raise kind(f"cannot read {path} as parquet: {error}") from error
+
+
+def is_parquet(path: Path) -> bool:
+    if not path.is_file():  # a pipe can be read only once
+        return False
+    with path.open("rb") as file:
+        if file.read(len(_PARQUET_MARK)) != _PARQUET_MARK:
+            return False
+        file.seek(-len(_PARQUET_MARK), os.SEEK_END)
+        return file.read() == _PARQUET_MARK
+
+
+def format_of_lines(first: list[str], column: str) -> str:
+    """For a file whose name doesn't give its format. Whatever isn't plainly something else is text.
+
+    By the first lines that aren't blank.
+    """
+    if _are_json_objects(first) or _begin_one_json_value(first):
+        return "jsonl"
+    if column != DataConfig.column and first[:1] in ([column], [f'"{column}"']):  # a table of one column
+        return "csv"
+    return next((form for mark, form in _DELIMITERS.items() if _are_a_table(first, mark, column)), "text")
+
+
+def _are_json_objects(lines: list[str]) -> bool:
+    """Most of them are enough, so that a damaged line is reported."""
+    return 2 * sum(_JSON_START.match(line) is not None and _json_end(line) == "whole" for line in lines) > len(lines)
+
+
+def _begin_one_json_value(lines: list[str]) -> bool:
+    text = "\n".join(lines)
+    return _JSON_START.match(text) is not None and _json_end(text) != "broken"
+
+
+def _json_end(text: str) -> str:
+    try:
+        json.loads(text, strict=False)
+    except json.JSONDecodeError as error:
+        return "open" if error.pos >= len(text.rstrip()) else "broken"
+    except (ValueError, RecursionError):
+        return "broken"
+    return "whole"
+
+
+def _are_a_table(lines: list[str], delimiter: str, column: str) -> bool:
+    """A header, maybe under a title, and then mostly records of its width."""
+    try:
+        records = list(csv.reader((line[:10_000].replace("\r", " ") for line in lines), delimiter=delimiter))
+    except csv.Error:
+        return False
+    for number, header in enumerate(records):
+        below = records[number + 1 :]
+        if len(header) < 2 or 2 * sum(len(record) == len(header) for record in below) <= len(below):
+            continue
+        names = [name.strip() for name in header]
+        if column in names and (names == header or _are_names(names)):  # prose has spaces, and several words
+            return True
+        if number == 0 and _are_names(header) and all(len(record) == len(header) for record in below[:-1]):
+            return len(below) > 2 and not any(map(_are_names, below))
+    return False
+
+
+def _are_names(fields: list[str]) -> bool:
+    return sum(map(bool, fields)) > 1 and all(map(_NAME.fullmatch, fields))

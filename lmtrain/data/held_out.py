@@ -1,15 +1,21 @@
-"""Holding out the ends of a training text's files. They are cut as text, so that no vocabulary changes them."""
+"""Which text is held out: the ends of the training files, a stream's rows, and files that the training glob matches."""
 
-from collections import deque
+import filecmp
+import os
+import zlib
+from collections import defaultdict, deque
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from lmtrain.console import say
-from lmtrain.data.blocks import Unfinished, WrittenSize
+from lmtrain.config.data import DataConfig
+from lmtrain.data.blocks import Unfinished, WrittenSize, pieces
 from lmtrain.data.rows import Source
-from lmtrain.errors import InputError
+from lmtrain.runtime.console import say
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import matching_files
 
 UNSPACED_BYTES = 40  # a text with more bytes than this for each word has next to no spaces
 
@@ -17,6 +23,11 @@ _SHARE, _MOST = 0.02, 100_000
 _MOST_WAITING_BYTES = 1 << 24
 _MOST_PARTS = 64
 _LEAST_ROWS, _LEAST_WORDS = 10, 200  # of a part that gives up its end
+
+_HELD_OUT_ONE_IN = 100
+_LONGEST_WORD = 16
+
+_START_BYTES = 1 << 12
 
 
 def held_out_size(total: int, most: int = _MOST) -> int:
@@ -97,7 +108,10 @@ class _Part:
 
 
 class WithoutEnds:
-    """Files without their ends, which are in `ends` once all rows have been read. Small files share one end."""
+    """Files without their ends, which are in `ends` once all rows have been read. Small files share one end.
+
+    The ends are cut as text, so that every vocabulary is validated on the same text.
+    """
 
     def __init__(self, source: Source, files: list[Source], whole_rows: bool, by_words: bool) -> None:
         """Unless `by_words`, a text without spaces is measured in characters."""
@@ -136,3 +150,86 @@ class WithoutEnds:
 def _first_words(row: str, count: int) -> int:
     """How many characters they take."""
     return len(row) - len("".join(row.split(None, count)[count:]))
+
+
+def is_held_out(row: str) -> bool:
+    """By content, so that training skips the validation rows wherever it meets them."""
+    words = row[:200].split()[:8]
+    return bool(words) and zlib.crc32(" ".join(words).encode(errors="replace")) % _HELD_OUT_ONE_IN == 0
+
+
+@dataclass
+class Beginning:
+    """The first rows of a source, on one side of the hold-out or on both."""
+
+    source: Source
+    words: int  # how many to read
+    held_out: bool | None
+    by_words: bool = True  # else a long run of text without spaces counts as several words
+    reached_the_end: bool = False
+
+    def __str__(self) -> str:
+        return f"the held-out rows of {self.source} (set data.valid)" if self.held_out else str(self.source)
+
+    def identity(self) -> Any:
+        return self.source.identity(), self.words, self.held_out
+
+    def shards(self) -> list[Source]:
+        return [self]
+
+    def rows(self) -> Generator[list[str], None, None]:
+        words = 0
+        with closing(self.source.rows()) as batches:
+            for rows in batches:
+                kept: list[str] = []
+                for row in rows:
+                    if words >= self.words:
+                        yield kept
+                        return
+                    least = 0 if self.by_words else len(row) // _LONGEST_WORD
+                    words += 1 + max(least, sum(len(piece.split()) for piece in pieces(row)))
+                    if self.held_out in (None, is_held_out(row)):
+                        kept.append(row)
+                yield kept
+        self.reached_the_end = True
+
+
+def training_files(paths: list[Path], data: DataConfig) -> tuple[list[Path], list[str]]:
+    """(the files to train on, a note for each that is left out).
+
+    A file is read once, however many patterns match it, and not at all if it is a validation or test file or a copy of
+    one. Where the files' ends are held out, copies of a training file go too, since they would hold those ends.
+    """
+    earlier: defaultdict[tuple[int, int], list[tuple[Path, str]]] = defaultdict(list)
+    for split in ("valid", "test"):
+        for path in (path for pattern in getattr(data, split) for path in matching_files(pattern)):
+            earlier[_summary(path)].append((path, split))
+    kept, notes = [], []
+    drops_copies = not (data.valid or data.streaming)
+    for path in paths:
+        alike = earlier[_summary(path)]
+        for other, split in alike:
+            if other.samefile(path) or ((drops_copies or split != "train") and filecmp.cmp(other, path, False)):
+                reason = "is read only once" if split == "train" else f"is in data.{split}, so it is not trained on"
+                notes.append(f"{path} {reason}" if other == path else f"{path} is the same as {other}, which {reason}")
+                break
+        else:
+            alike.append((path, "train"))
+            kept.append(path)
+    if not kept:
+        raise InputError(f"no training text is left: {notes[0]}. Name other files, or leave that key out")
+    return kept, notes
+
+
+def shares_a_file(data: DataConfig, split: str) -> bool:
+    """Whether the training patterns match a file of that split."""
+
+    def files(patterns: list[str]) -> set[Path]:
+        return {path.resolve() for pattern in patterns for path in matching_files(pattern)}
+
+    return bool(files(data.train) & files(getattr(data, split)))
+
+
+def _summary(path: Path) -> tuple[int, int]:
+    with path.open("rb") as file:
+        return os.fstat(file.fileno()).st_size, hash(file.read(_START_BYTES))

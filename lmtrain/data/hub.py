@@ -13,20 +13,21 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from lmtrain.console import say
-from lmtrain.data import stdlib
+from lmtrain.config.data import BUILTIN_DATASET
 from lmtrain.data.rows import (
     RETRY_SECONDS,
+    TODAY,
     MissingSplit,
     ReadError,
+    Rules,
     Source,
     as_text,
     missing_column,
     unwrapped,
 )
-from lmtrain.data.rules import TODAY, Rules
-from lmtrain.errors import InputError
-from lmtrain.files import file_identity
+from lmtrain.runtime.console import say
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import file_identity
 
 _BATCH_ROWS = 2000
 _SPLITS = {"train": ("train",), "valid": ("validation", "valid", "dev"), "test": ("test",)}
@@ -39,7 +40,7 @@ Result = TypeVar("Result")
 
 
 def is_on_hub(dataset: str | None) -> bool:
-    return bool(dataset) and dataset != stdlib.NAME and not is_folder(dataset)
+    return bool(dataset) and dataset != BUILTIN_DATASET and not is_folder(dataset)
 
 
 def is_folder(dataset: str | None) -> bool:

@@ -9,10 +9,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from lmtrain.console import say
 from lmtrain.data.rows import ReadError
-from lmtrain.errors import InputError
-from lmtrain.files import open_bytes
+from lmtrain.runtime.console import say
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import open_bytes
 
 _BLOCK_BYTES = 1 << 20
 _MOST_NUL_SHARE = 0.25  # UTF-16 has about half

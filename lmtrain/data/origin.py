@@ -4,13 +4,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lmtrain.config.data import DataConfig
-from lmtrain.console import progress
 from lmtrain.data import hub
-from lmtrain.data.overlap import training_files
-from lmtrain.data.rules import Rules
+from lmtrain.data.held_out import training_files
+from lmtrain.data.rows import Rules
 from lmtrain.data.sources import find_files
-from lmtrain.errors import InputError
-from lmtrain.files import checksum
+from lmtrain.runtime.console import progress
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import checksum
 
 
 @dataclass

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Collection, Generator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
-from lmtrain.errors import InputError, unknown
+from lmtrain.runtime.errors import InputError, unknown
 
 RETRY_SECONDS = (1, 2, 4, 8, 15, 30, 60, 120)  # between attempts after a ReadError
 
@@ -25,6 +26,27 @@ _EXCHANGES = (
     ("question", "answer"),
 )
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How a run reads its text. The rules improve, but a run keeps those under which it began, or it couldn't resume.
+
+    A stored vocabulary names its edition, which becomes `Rules` as the file is opened.
+    """
+
+    edition: int
+    markers: str = "any"  # which of `<s>` and `</s>` around a row are dropped: any, only a pair, or none
+    cleans: bool = True  # mends stray line ends, marks and escapes, reads tables, and takes `<UNK>` as `<unk>`
+    sniffs: bool = True  # knows a format by its content, and reads a dataset's CSV cells as they are written
+    parts_files: bool = True  # leaves repeated and held-out files out of training, and holds out each file's end
+    measures_text: bool = True  # sizes the held-out part in words or characters of text, and never in pieces
+
+
+TODAY = Rules(3)
+_SECOND = replace(TODAY, edition=2, markers="pair", sniffs=False, parts_files=False)
+_FIRST = replace(_SECOND, edition=1, markers="none", cleans=False, measures_text=False)
+EDITIONS = {rules.edition: rules for rules in (_FIRST, _SECOND, TODAY)}
 
 
 class MissingSplit(InputError):

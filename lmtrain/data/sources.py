@@ -2,25 +2,31 @@
 
 import glob
 import os
+import re
+import sys
+import sysconfig
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lmtrain.config.data import DataConfig
-from lmtrain.console import say
-from lmtrain.data import stdlib
+from lmtrain.config.data import BUILTIN_DATASET, DataConfig
 from lmtrain.data.formats import named_format, read_rows
+from lmtrain.data.held_out import training_files
 from lmtrain.data.hub import HubSplit
-from lmtrain.data.overlap import training_files
-from lmtrain.data.rows import MissingSplit, ReadError, Source, unwrapped
-from lmtrain.data.rules import TODAY, Rules
-from lmtrain.errors import InputError
-from lmtrain.files import file_identity, is_arpa, matching_files
+from lmtrain.data.rows import TODAY, MissingSplit, ReadError, Rules, Source, unwrapped
+from lmtrain.runtime.console import say
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import file_identity, is_arpa, matching_files
 
 __all__ = ["LocalFiles", "MissingSplit", "ReadError", "Source", "find_files", "split_source"]
 
 _SHOWN_NOTES = 5
+
+_TOKEN = re.compile(r"\w+|[^\w\s]")
+_LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
+_BLOCK_LINES = 100  # lines that stay together in one split
+_VALID_EVERY = 50  # blocks
 
 
 def split_source(data: DataConfig, split: str, rules: Rules = TODAY, *, quiet: bool = True) -> Source:
@@ -32,9 +38,9 @@ def split_source(data: DataConfig, split: str, rules: Rules = TODAY, *, quiet: b
             if notes and not quiet:
                 say("\n".join(notes[:_SHOWN_NOTES]) + ("\n..." if notes[_SHOWN_NOTES:] else ""))
         return LocalFiles(paths, data.column, data.encoding, data.format, rules)
-    if data.dataset == stdlib.NAME and split != "test":
-        return stdlib.StandardLibrary(split)
-    if data.dataset and data.dataset != stdlib.NAME:
+    if data.dataset == BUILTIN_DATASET and split != "test":
+        return StandardLibrary(split)
+    if data.dataset and data.dataset != BUILTIN_DATASET:
         return HubSplit(data.dataset, data.name, data.revision, data.column, split, rules)
     if split == "train":
         raise InputError("no training text: set data.train to files, or data.dataset to a Hub dataset")
@@ -101,3 +107,31 @@ class LocalFiles:
         elif self.rules.sniffs and not self.format:
             return read_rows(path, None, self.column, self.encoding)
         return read_rows(path, form, self.column, self.encoding, cleans=self.rules.cleans)
+
+
+@dataclass
+class StandardLibrary:
+    """The source of Python's standard library, as a corpus that needs no download."""
+
+    split: str
+
+    def __str__(self) -> str:
+        return f"Python's standard library ({self.split})"
+
+    def identity(self) -> Any:
+        return BUILTIN_DATASET, sys.version, sysconfig.get_path("stdlib"), self.split
+
+    def shards(self) -> list[Any]:
+        return [self]
+
+    def rows(self) -> Generator[list[str], None, None]:
+        root, blocks = Path(sysconfig.get_path("stdlib")), 0
+        folders = [path for path in root.iterdir() if path.is_dir() and path.name not in _LEFT_OUT]
+        for path in sorted([*root.glob("*.py"), *(path for folder in folders for path in folder.rglob("*.py"))]):
+            if _LEFT_OUT & set(path.relative_to(root).parts):
+                continue
+            lines = [line for line in path.read_text("utf-8", errors="replace").splitlines() if line.strip()]
+            for start in range(0, len(lines), _BLOCK_LINES):
+                blocks += 1
+                if (blocks % _VALID_EVERY == 0) == (self.split == "valid"):
+                    yield [" ".join(_TOKEN.findall(line)) for line in lines[start : start + _BLOCK_LINES]]

@@ -7,8 +7,9 @@ the last byte of a word, and its ids are read back as text.
 import itertools
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +17,7 @@ import numpy as np
 
 from lmtrain.data.rows import unwrapped
 from lmtrain.data.subwords import BYTE_LETTERS, Encoded, Subwords, byte_level, tokenizer_spec
-from lmtrain.errors import InputError
+from lmtrain.runtime.errors import InputError
 
 EOS, UNK, UPPER_UNK = "<eos>", "<unk>", "<UNK>"
 ASCII_FIELD = re.compile(r"[^ \t-\r]+")
@@ -36,6 +37,9 @@ _LOWERCASE: list[dict[str, Any]] = [
 _ROW_END = 0xFF  # a byte that UTF-8 never uses
 _MOST_REMEMBERED = 1 << 19
 _UNSEEN = 2**32 - 1
+
+
+_QUOTE = '"'  # the same mark opens and closes
 
 
 @dataclass
@@ -180,3 +184,33 @@ class _Characters:
         for code in np.unique(codes[self._by_code[codes] == _UNSEEN]).tolist():
             self._by_code[code] = self._ids[chr(code)]
         return _closed(self._by_code[codes], _running_lengths(texts), self._eos)
+
+
+def with_spacing(splitting: Splitting, rows: list[str]) -> Splitting:
+    """Notes the punctuation that in `rows` mostly touches the token before it, or the one after it."""
+    chunks = Counter(" ".join(rows).split())
+    seen, touches_left, touches_right = Counter[str](), Counter[str](), Counter[str]()
+    for words, count in zip(splitting.words(list(chunks)), chunks.values(), strict=True):
+        for place, word in enumerate(words):
+            if not any(map(str.isalnum, word)):
+                seen[word] += count
+                touches_left[word] += count * (place > 0)
+                touches_right[word] += count * (place < len(words) - 1)
+    before, after = (sorted(w for w in seen if 2 * side[w] > seen[w]) for side in (touches_left, touches_right))
+    return replace(splitting, no_space_before=before, no_space_after=after)
+
+
+def continued(splitting: Splitting, text: str, words: list[str]) -> str:
+    """`text` with the words after it."""
+    if splitting.split == "characters":
+        return text + "".join(words)
+    tokens, text = splitting.tokens(text), text.rstrip(" ")
+    pairs_quotes = splitting.split == "words"
+    for word in words:
+        is_in_quotes = tokens.count(_QUOTE) % 2 == 1
+        last = tokens[-1] if tokens else ""
+        opens = is_in_quotes if pairs_quotes and last == _QUOTE else last in splitting.no_space_after
+        closes = is_in_quotes if pairs_quotes and word == _QUOTE else word in splitting.no_space_before
+        text += word if not text or opens or closes else f" {word}"
+        tokens.append(word)
+    return text

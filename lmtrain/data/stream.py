@@ -21,15 +21,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lmtrain.config.data import DataConfig
-from lmtrain.console import say
-from lmtrain.data.order import Planned, block_order
+from lmtrain.data.batches import Planned, block_order
+from lmtrain.data.held_out import is_held_out
 from lmtrain.data.rows import RETRY_SECONDS, ReadError, Source
-from lmtrain.data.sample import is_held_out
 from lmtrain.data.token_files import Text, encode_rows
 from lmtrain.data.vocabulary import OUTSIDE, Vocabulary
-from lmtrain.distributed import ranks
-from lmtrain.distributed.ranks import Place
-from lmtrain.errors import InputError, TrainingError
+from lmtrain.runtime import ranks
+from lmtrain.runtime.console import say
+from lmtrain.runtime.errors import InputError, TrainingError
+from lmtrain.runtime.ranks import Place
 
 _PASSAGE_TOKENS = 4096  # in continuous mode, rows stay in order for about this long
 _ENCODED_CHARACTERS = 1 << 18

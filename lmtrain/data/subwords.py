@@ -1,4 +1,4 @@
-"""One interface to `tokenizers` 0.23 and 1.0, which encodes many rows into one array."""
+"""A `tokenizers` model that encodes many rows into one array."""
 
 import json
 import re
@@ -6,14 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lmtrain.data.older_tokenizers import in_older_format
 from lmtrain.data.rows import encodable
-from lmtrain.errors import InputError
+from lmtrain.runtime.errors import InputError
 
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+# How byte-level tokenizers spell each byte.
 BYTE_LETTERS = [chr(byte if byte in _VISIBLE else 256 + _HIDDEN.index(byte)) for byte in range(256)]
-"""How byte-level tokenizers spell each byte."""
+
+_DEFAULTS: dict[str, dict[str, Any]] = {  # what 1.0 leaves out and 0.23 requires
+    "Split": {"behavior": "Isolated", "invert": False},
+    "ByteLevel": {"add_prefix_space": False, "trim_offsets": False, "use_regex": False},
+}
+_ADDED_KEYS = ("id", "content", "single_word", "lstrip", "rstrip", "normalized", "special")
+
 
 _SEPARATOR = "\0\1\0"
 _GROUPS = 64  # for the library's threads to share
@@ -26,7 +32,7 @@ class Encoded(NamedTuple):
 
 
 def tokenizer_spec(model: dict[str, Any], **parts: Any) -> str:
-    """A tokenizer's JSON, in the format that both versions read."""
+    """A tokenizer's JSON."""
     unused = dict.fromkeys(("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor", "decoder"))
     return json.dumps({"version": "1.0", "added_tokens": [], **unused, **parts, "model": model})
 
@@ -39,17 +45,12 @@ class Subwords:
     def __init__(self, spec: str) -> None:
         import tokenizers
 
-        self._is_compiled = hasattr(tokenizers.Tokenizer, "compile")
         try:
-            tokenizer: Any = tokenizers.Tokenizer.from_str(spec if self._is_compiled else in_older_format(spec))
+            tokenizer = tokenizers.Tokenizer.from_str(in_older_format(spec))
             # Rows are encoded together, between copies of a token of our own: a call costs as much as ten words.
             tokenizer.add_special_tokens([tokenizers.AddedToken(_SEPARATOR, normalized=False, special=True)])
-            if self._is_compiled:
-                tokenizer.padding = tokenizer.truncation = None
-                tokenizer = tokenizer.compile()
-            else:
-                tokenizer.no_padding()
-                tokenizer.no_truncation()
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
         except Exception as error:  # tokenizers raises plain Exception
             raise InputError(f"tokenizers {tokenizers.__version__} cannot load the tokenizer: {error}") from error
         self._tokenizer, self._separator = tokenizer, tokenizer.token_to_id(_SEPARATOR)
@@ -65,7 +66,7 @@ class Subwords:
         groups = [_SEPARATOR.join([*texts[start : start + step], ""]) for start in range(0, len(texts), step)]
         try:
             ids = self._ids(groups)
-        except (TypeError, UnicodeError):  # how the two versions refuse half of a surrogate pair
+        except TypeError:  # how it refuses half of a surrogate pair
             ids = self._ids(list(map(encodable, groups)))
         if len(places := np.flatnonzero(ids == self._separator)) != len(texts):
             if not any("\0" in text for text in texts):
@@ -78,10 +79,43 @@ class Subwords:
         return self._tokenizer.decode(ids, skip_special_tokens=False)
 
     def _ids(self, texts: list[str]) -> np.ndarray:
-        if self._is_compiled:
-            encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
-            parts = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
-        else:
-            encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-            parts = [np.array(encoding.ids, np.uint32) for encoding in encodings]
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        parts = [np.array(encoding.ids, np.uint32) for encoding in encodings]
         return np.concatenate(parts, dtype=np.uint32, casting="unsafe")
+
+
+def in_older_format(spec: str) -> str:
+    """A tokenizer that `tokenizers` 1.0 saved, as stored vocabularies may hold, in the format that 0.23 reads."""
+    if '"2.0"' not in spec or (stored := json.loads(spec)).get("version") != "2.0":
+        return spec
+    model, steps = stored["model"], [_older(stored["pre_tokenizer"])] if stored.get("pre_tokenizer") else []
+    match stored.get("piece_normalizer"):
+        case {"type": "Metaspace"} as spaces:
+            marks = {"replacement": spaces["replacement"], "prepend_scheme": spaces["prepend"], "split": False}
+            words = [{"type": "WhitespaceSplit"}] * (spaces["whitespace_match"] == "any_unicode")
+            steps = [*words, {"type": "Metaspace", **marks}, *steps]
+        case {"type": "PrefixSpace"}:
+            steps = [{"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False}, *steps]
+        case {"type": name}:
+            raise ValueError(f"its {name} step exists only in tokenizers 1.0")
+    if model.pop("byte_level", False):
+        steps.append(_older({"type": "ByteLevel"}))
+    older = {
+        "version": "1.0",
+        "added_tokens": [{key: token[key] for key in _ADDED_KEYS} for token in stored["added_tokens"]],
+        "normalizer": _older(stored.get("normalizer")),
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "decoder": _older(stored.get("decoder")),
+        "model": model,
+    }
+    return json.dumps(older)
+
+
+def _older(part: Any) -> Any:
+    if isinstance(part, list):
+        return list(map(_older, part))
+    if not isinstance(part, dict):
+        return part
+    if isinstance(part.get("Regex"), dict):
+        return {"Regex": part["Regex"]["pattern"]}
+    return _DEFAULTS.get(part.get("type", ""), {}) | {key: _older(value) for key, value in part.items()}

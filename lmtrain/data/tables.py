@@ -5,7 +5,7 @@ import itertools
 from collections import deque
 from collections.abc import Iterator
 
-from lmtrain.errors import InputError, unknown
+from lmtrain.runtime.errors import InputError, unknown
 
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t"}  # spreadsheets save "CSV" with the delimiter of their locale
 _WHOLE_LINES = "read whole lines with data.format=text, or --data-format text"

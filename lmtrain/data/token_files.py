@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from lmtrain.console import progress
 from lmtrain.data.blocks import Unfinished, WrittenSize, blocks, pieces
-from lmtrain.data.held_out import held_out_size, too_few_rows
+from lmtrain.data.held_out import UNSPACED_BYTES, held_out_size, too_few_rows
 from lmtrain.data.row_sample import RowSample
 from lmtrain.data.rows import Source
 from lmtrain.data.splitting import Encode
 from lmtrain.data.vocabulary import UNKNOWN, Vocabulary
-from lmtrain.errors import InputError
+from lmtrain.runtime.console import progress, say
+from lmtrain.runtime.errors import InputError
 
 _CHUNK_TOKENS = 1 << 18
 
@@ -143,3 +143,25 @@ def move_tail(stem: Path, tail: Path, whole_rows: bool) -> None:
     with stem.with_suffix(".rows").open("ab") as file:
         file.truncate(8 * kept_rows)
         file.write(np.array(kept_ends, np.int64).tobytes())
+
+
+def warn_if_mostly_unknown(unknown: int, words: int, text: object, advice: str | None = None) -> None:
+    if 2 * unknown > words:
+        share = "every word" if unknown == words else f"{unknown / words:.0%} of the words"
+        advice = advice or "Is it cased and split as the model's training text was?"
+        say(f"warning: {share} of {text} {'is' if unknown == words else 'are'} unknown. {advice}")
+
+
+def warn_about_text(text: Text, name: object, advice: str | None = None) -> None:
+    warn_if_mostly_unknown(text.oov, len(text) - len(text.row_ends), name, advice)
+
+
+def warn_if_unspaced(text: Text, vocabulary: Vocabulary) -> None:
+    if vocabulary.tokenizer_json or vocabulary.splitting.split == "characters" or text.size is None:
+        return
+    length = text.size.bytes / max(1, len(text) - len(text.row_ends))
+    if length > UNSPACED_BYTES:
+        say(
+            f"warning: the training text has next to no spaces, so its words are {length:,.0f} bytes long on average. "
+            "Set vocab.split=characters or vocab.learn=bpe"
+        )

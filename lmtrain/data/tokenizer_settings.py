@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from lmtrain.data.subwords import Subwords
-from lmtrain.errors import InputError
-from lmtrain.files import read_text
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import read_text
 
 SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "added_tokens.json")
 FROM_SENTENCEPIECE = (

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from lmtrain.data import spacing
-from lmtrain.data.rules import EDITIONS, TODAY, Rules
+from lmtrain.data import splitting
+from lmtrain.data.rows import EDITIONS, TODAY, Rules
 from lmtrain.data.splitting import ASCII_FIELD, EOS, UNK, UPPER_UNK, Encode, Splitting
 from lmtrain.data.subwords import BYTE_LETTERS, Encoded, Subwords
-from lmtrain.errors import InputError
-from lmtrain.files import first_splitting, format_header, parse_stored
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import first_splitting, format_header, parse_stored
 
 OUTSIDE = 2**32 - 1  # the id of a word that the vocabulary lacks
 UNKNOWN = 2**31  # in `encode_block`, such a word is this plus its length in bytes
@@ -24,6 +24,10 @@ _VERSION = 3
 _MOST_UNFINISHED_BYTES = 3  # of a character in UTF-8
 _OTHER_SPACE = re.compile(r"[^\S ]")
 _BYTES = {letter: byte for byte, letter in enumerate(BYTE_LETTERS)}
+
+
+_SHARE = 0.75  # N₁ / (N₁ + 2 N₂) in prose, which leaves the words seen once their own Good-Turing estimate
+_STEPS = 64  # a share of so many steps is exact in binary, and keeps the sum of the counts
 
 
 def unknown_id(word: str) -> int:
@@ -44,7 +48,7 @@ class Vocabulary:
     tokenizer_json: str | None = None
     splitting: Splitting = field(default_factory=Splitting)
     rules: Rules = TODAY  # by which its run reads the training text
-    unknown_share: float = 0.0  # of the words seen once, which stand in for <unk> in each pass: see `rare_words.py`
+    unknown_share: float = 0.0  # of the words seen once, which stand in for <unk> in each pass
 
     def __len__(self) -> int:
         return len(self.words)
@@ -103,7 +107,7 @@ class Vocabulary:
     def continued(self, text: str, ids: list[int]) -> str:
         """`text` with the ids spelled out after it. Bytes that make no whole character are left out."""
         if self.tokenizer_json is None:
-            return spacing.continued(self.splitting, text, [self.words[index] for index in ids])
+            return splitting.continued(self.splitting, text, [self.words[index] for index in ids])
         own = [index for index in self.encode([text])[0] if index != OUTSIDE]
         # Decoded together, since a piece may or may not start a new word.
         before = self._subwords.decode(own)
@@ -196,3 +200,26 @@ def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
     if stored["version"] < 3:
         stored |= {"edition": 1 if stored["released"] else 2, "unknown_share": 0.0}
     return stored
+
+
+def unknown_share(vocabulary: Vocabulary) -> float:
+    """How many of the words seen once train as `<unk>`, so that the model learns how likely an unknown word is.
+
+        P(unseen word) ≈ N₁ / N,   where N₁ of the text's N tokens are words that occur once (Good, 1953)
+
+    Zero if `<unk>` is common already, or if the vocabulary meets new text with pieces or unseen words.
+    """
+    counts, unk, once = vocabulary.counts, vocabulary.unk, len(vocabulary.seen_once())
+    if unk is None or vocabulary.tokenizer_json or not once or not np.delete(counts, [unk, vocabulary.eos]).all():
+        return 0.0
+    return max(0, round(_STEPS * (_SHARE - counts[unk] / once))) / _STEPS
+
+
+def ids_in_pass(vocabulary: Vocabulary, seed: int, epoch: int) -> np.ndarray | None:
+    """[V] the id as which each word trains, or None if that is always its own."""
+    if not vocabulary.unknown_share:
+        return None
+    ids, once = np.arange(len(vocabulary)), vocabulary.seen_once()
+    draws = np.random.default_rng([seed, epoch, len(ids)]).random(len(once))
+    ids[once[draws < vocabulary.unknown_share]] = vocabulary.unk or 0
+    return ids

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from lmtrain.config.data import ModelVocab
-from lmtrain.console import say
-from lmtrain.data.rules import TODAY
+from lmtrain.data.rows import TODAY
 from lmtrain.data.splitting import EOS, Splitting
 from lmtrain.data.subwords import Subwords
 from lmtrain.data.tokenizer_settings import (
@@ -25,8 +24,9 @@ from lmtrain.data.tokenizer_settings import (
 )
 from lmtrain.data.vocabulary import Vocabulary
 from lmtrain.data.word_lists import json_words, listed_words
-from lmtrain.errors import InputError
-from lmtrain.files import read_text
+from lmtrain.runtime.console import say
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import read_text
 
 
 def read_vocabulary(path: Path, splitting: Splitting) -> Vocabulary:

@@ -10,8 +10,8 @@ from lmtrain.data.formats import named_format
 from lmtrain.data.lines import line_blocks
 from lmtrain.data.splitting import ASCII_FIELD, UNK, UPPER_UNK
 from lmtrain.data.tokenizer_settings import FROM_SENTENCEPIECE, is_sentencepiece
-from lmtrain.errors import InputError
-from lmtrain.files import is_arpa, open_bytes, read_text
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import is_arpa, open_bytes, read_text
 
 _NUMBER = re.compile(r"[+-]?\d[\d,.]*([eE][+-]?\d+)?")
 _WORD_AND_COUNT = re.compile(r'(".*"|\S+?) ?([,;]) ?"?-?\d[\d.]*(?:[eE][+-]?\d+)?"?[,;]*')

@@ -1,12 +1,55 @@
-"""Encoders turn embedded words into hidden states."""
+"""Encoders turn embedded words into hidden states. This is the contract that each keeps."""
 
 from collections.abc import Callable
+from typing import Any
 
-from lmtrain.config.encoders import ENCODERS, EncoderOptions
-from lmtrain.config.registry import Class
-from lmtrain.encoders.base import Encoder
+import torch
+from torch import Tensor, nn
+
+from lmtrain.config.components import ENCODERS, EncoderOptions
+from lmtrain.config.options import Class
+from lmtrain.encoders.dropout import dropout
+
+State = tuple[Tensor, ...]
+
 
 __all__ = ["Encoder", "EncoderOptions", "encoder_names", "register_encoder"]
+
+
+class Encoder(nn.Module):
+    """`forward(x, state)` maps embeddings [B, T, dim] to (hidden states [B, T, dim], state).
+
+    The state is a tuple of tensors with the batch first, and is empty at the start of a text. Outside
+    training, feeding a text in pieces gives the same hidden states as feeding it whole. The model applies
+    dropout to the input and the output.
+    """
+
+    #: How many inputs follow the T positions that get an output. An encoder that reads ahead gives no perplexity.
+    lookahead_tokens = 0
+
+    def __init__(self, options: Any, seq_len: int) -> None:
+        super().__init__()
+        self.options = options
+        self.dim: int = options.dim
+
+    @classmethod
+    def window_for(cls, options: Any, seq_len: int) -> int | None:
+        """The most positions that a training sequence may have, if there is a limit. It is asked before building."""
+        return None
+
+    def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        raise NotImplementedError
+
+    def _drop(self, x: Tensor) -> Tensor:
+        return dropout(x, self.options.dropout, self.training)
+
+    def _drop_words(self, x: Tensor, ids: Tensor) -> Tensor:
+        return x
+
+
+def with_history(x: Tensor, state: State, length: int) -> Tensor:
+    """`x` after the `length` embeddings before it, which are zero at the start of a text."""
+    return torch.cat([state[0] if state else x.new_zeros(len(x), length, x.shape[2]), x], 1)
 
 
 def encoder_names() -> list[str]:

@@ -8,7 +8,7 @@ from numba import prange
 from torch import Tensor
 from torch.nn import functional as F
 
-from lmtrain.numerics import jit
+from lmtrain.runtime import jit
 
 
 @jit.inner

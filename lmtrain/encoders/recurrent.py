@@ -6,8 +6,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from lmtrain.config.encoders import RecurrentOptions
-from lmtrain.encoders.base import Encoder, State
+from lmtrain.config.components import RecurrentOptions
+from lmtrain.encoders import Encoder, State
 from lmtrain.encoders.dropout import dropout
 
 _WORD_SLOTS = 1 << 14  # words this far apart are dropped together, so a mask's cost doesn't grow with the vocabulary

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lmtrain.config.encoders import TransformerOptions
-from lmtrain.encoders.base import State
+from lmtrain.config.components import TransformerOptions
+from lmtrain.encoders import State
 from lmtrain.encoders.dropout import dropout
 from lmtrain.encoders.windowed import Windowed
 

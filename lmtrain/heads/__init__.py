@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from lmtrain.config.heads import HEADS, HeadOptions
-from lmtrain.config.registry import Class
-from lmtrain.corpus import checked_corpus
-from lmtrain.errors import InputError
+from lmtrain.config.components import HEADS, HeadOptions
+from lmtrain.config.options import Class
 from lmtrain.heads.base import Head
+from lmtrain.runtime.errors import InputError
+from lmtrain.stats.corpus import checked_corpus
 
 __all__ = ["Head", "HeadOptions", "build_head", "head_names", "register_head"]
 

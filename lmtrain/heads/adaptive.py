@@ -16,15 +16,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lmtrain.config.heads import AdaptiveOptions
-from lmtrain.corpus import Corpus
-from lmtrain.corpus.bands import BandWeights, band_cutoffs, band_width
-from lmtrain.distributed.ranks import sum_numbers
-from lmtrain.errors import InputError
+from lmtrain.config.components import AdaptiveOptions
 from lmtrain.heads.kernels import softmax, table_softmax
 from lmtrain.heads.ranked import RankedHead
-from lmtrain.numerics.transfer import upload
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.ranks import sum_numbers
+from lmtrain.runtime.transfer import upload
 from lmtrain.sparse.table import OutputTable, sharding_requested
+from lmtrain.stats.bands import BandWeights, band_cutoffs, band_width
+from lmtrain.stats.corpus import Corpus
 
 
 class _Tail(nn.Module):

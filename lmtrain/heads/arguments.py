@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmtrain.errors import InputError
-from lmtrain.numerics.transfer import on_host, paired, upload
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.transfer import on_host, paired, upload
 
 IGNORE_INDEX = -100
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lmtrain.corpus import Corpus
-from lmtrain.errors import InputError
 from lmtrain.heads.arguments import IGNORE_INDEX, Signature, require_context, require_k
 from lmtrain.heads.kernels.softmax import chunk_elements
 from lmtrain.heads.state import StoredHead
-from lmtrain.numerics.limits import outside_graph
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.limits import outside_graph
+from lmtrain.stats.corpus import Corpus
 
 
 class Head(StoredHead):

@@ -11,25 +11,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lmtrain.config.heads import HsmOptions
-from lmtrain.corpus import Corpus
-from lmtrain.corpus.counts import as_array
-from lmtrain.errors import InputError
+from lmtrain.config.components import HsmOptions
 from lmtrain.heads.arguments import require_k
-from lmtrain.heads.kernels import softmax
+from lmtrain.heads.kernels import softmax, tree_cpu
+from lmtrain.heads.kernels.maxent import Features
+from lmtrain.heads.kernels.tree_plan import Plan, feature_logits, make_plan
+from lmtrain.heads.kernels.tree_reference import Scorer, TorchTree, from_plan
+from lmtrain.heads.kernels.tree_search import tree_pair_log_probs, tree_sample, tree_topk
 from lmtrain.heads.maxent import MaxentHead
-from lmtrain.numerics import jit
-from lmtrain.numerics.transfer import on_host, upload
-from lmtrain.sparse.maxent import Features
+from lmtrain.runtime import jit
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.transfer import on_host, upload
 from lmtrain.sparse.table import OutputTable, sharding_requested
-from lmtrain.trees.build import build_tree
-from lmtrain.trees.kernels import loss_cpu
-from lmtrain.trees.kernels.decisions import from_plan
-from lmtrain.trees.kernels.plan import Plan, feature_logits, make_plan
-from lmtrain.trees.kernels.reference import Scorer, TorchTree
-from lmtrain.trees.kernels.search_cpu import tree_pair_log_probs, tree_sample, tree_topk
-from lmtrain.trees.layout import Layout
-from lmtrain.trees.tree import Tree
+from lmtrain.stats.corpus import Corpus, as_array
+from lmtrain.stats.trees.build import build_tree
+from lmtrain.stats.trees.tree import Layout, Tree
 
 _SEARCH_TOKENS = 256  # contexts whose frontiers the plain search holds at once
 
@@ -124,10 +120,10 @@ class HierarchicalSoftmax(MaxentHead):
             weight, bias = self.nodes.lookup(upload(torch.from_numpy(plan.rows), hidden.device), hidden.dtype)
             weight, plan, sparse = weight.contiguous(), plan.compacted(), False
         if not self._in_triton(hidden):
-            return loss_cpu.tree_loss(hidden, weight, bias, extra, runs, plan, sparse)
-        from lmtrain.trees.kernels import loss_triton
+            return tree_cpu.tree_loss(hidden, weight, bias, extra, runs, plan, sparse)
+        from lmtrain.heads.kernels import tree_triton
 
-        return loss_triton.tree_loss(hidden, weight, bias, extra, runs, plan, sparse)
+        return tree_triton.tree_loss(hidden, weight, bias, extra, runs, plan, sparse)
 
     def _fused(self, hidden: Tensor) -> bool:
         return self.options.fused and jit.runs_compiled(hidden, self.nodes.weight, self.nodes.bias)

@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmtrain.config.heads import HybridOptions
-from lmtrain.corpus import Corpus
-from lmtrain.corpus.sample import Renumbered
-from lmtrain.errors import InputError
+from lmtrain.config.components import HybridOptions
 from lmtrain.heads.hsm import HierarchicalSoftmax
+from lmtrain.heads.logistic import NegativeSampling
 from lmtrain.heads.maxent import table_size
-from lmtrain.heads.negative_sampling import NegativeSampling
 from lmtrain.heads.ranked import RankedHead
-from lmtrain.numerics.transfer import upload
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.transfer import upload
+from lmtrain.stats.corpus import Corpus
+from lmtrain.stats.sequences import Renumbered
 
 _COVERAGE = 0.9
 

@@ -7,6 +7,7 @@ softmax's as K grows.
 """
 
 from torch import Tensor
+from torch import distributed as dist
 from torch.nn import functional as F
 
 from lmtrain.heads.sampled import SampledHead, Scores
@@ -22,3 +23,24 @@ class ImportanceSampling(SampledHead):
 
     def _estimate(self, scores: Scores, losses: Tensor) -> Tensor:
         return -losses
+
+
+class DistributedImportance(ImportanceSampling):
+    """With negatives shared across devices (Jozefowicz, Vinyals, Schuster, Shazeer and Wu, 2016).
+
+    The table is always sharded, and the first rank draws the negatives for all. Without replacement each rank adds its
+    own targets, and the ranks share the other negatives if they share a seed. Every call is collective, so all ranks
+    must make it, even with no tokens. In a single process this is the `importance` head.
+    """
+
+    shards_table = True
+
+    def _draw(self, target: Tensor, previous: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        negatives, negative_q, target_q = super()._draw(target, previous)
+        if self.table.is_sharded and self.options.replacement:
+            dist.broadcast(negatives, 0)
+            negative_q = self.proposal.probs[negatives]
+        return negatives, negative_q, target_q
+
+    def _groups(self, tokens: int) -> int:
+        return self.options.groups if self.table.is_sharded else super()._groups(tokens)

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lmtrain.config.heads import MaxentOptions
-from lmtrain.corpus import Corpus
-from lmtrain.corpus.hashing import history_hashes, multipliers
-from lmtrain.errors import InputError
+from lmtrain.config.components import MaxentOptions
 from lmtrain.heads.base import Head
-from lmtrain.numerics import jit
-from lmtrain.sparse.maxent import LANES, Features
+from lmtrain.heads.kernels.maxent import LANES, Features
+from lmtrain.runtime import jit
+from lmtrain.runtime.errors import InputError
+from lmtrain.stats.corpus import Corpus
+from lmtrain.stats.sequences import history_hashes, multipliers
 
 _WEIGHTS_PER_TOKEN, _FEWEST_WEIGHTS, _MOST_WEIGHTS = 8, 1 << 16, 1 << 28
 

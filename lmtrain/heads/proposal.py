@@ -14,13 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lmtrain.config.heads import SampledOptions
-from lmtrain.corpus import Corpus
-from lmtrain.corpus.bigrams import Bigrams
-from lmtrain.corpus.counts import WordCounts, as_array
-from lmtrain.errors import InputError
-from lmtrain.numerics import jit
-from lmtrain.numerics.transfer import upload
+from lmtrain.config.components import SampledOptions
+from lmtrain.runtime import jit
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.transfer import upload
+from lmtrain.stats.corpus import Corpus, WordCounts, as_array
+from lmtrain.stats.sequences import Bigrams
 
 _SUCCESSORS = 16
 

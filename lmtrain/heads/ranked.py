@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lmtrain.corpus import Corpus
-from lmtrain.errors import InputError
 from lmtrain.heads.base import Head
-from lmtrain.numerics.transfer import on_host
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.transfer import on_host
+from lmtrain.stats.corpus import Corpus
 
 
 class RankedHead(Head):

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lmtrain.config.heads import SampledOptions
-from lmtrain.corpus import Corpus
-from lmtrain.heads.flat import FlatHead
+from lmtrain.config.components import SampledOptions
+from lmtrain.heads.kernels.softmax import soft_cap
 from lmtrain.heads.proposal import Proposal
-from lmtrain.numerics.capping import soft_cap
-from lmtrain.numerics.products import product
-from lmtrain.numerics.transfer import host_copy, on_host, paired
+from lmtrain.heads.softmax import FlatHead
+from lmtrain.runtime.arithmetic import product
+from lmtrain.runtime.transfer import host_copy, on_host, paired
+from lmtrain.stats.corpus import Corpus
 
 _MASKED = -1e30  # finite, so that a token whose negatives are all masked still has finite gradients
 

@@ -14,20 +14,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lmtrain.config.heads import ShortlistOptions
-from lmtrain.corpus import Corpus
-from lmtrain.corpus.counts import WordCounts, as_array
-from lmtrain.corpus.sample import evenly_sampled
-from lmtrain.errors import InputError
+from lmtrain.config.components import ShortlistOptions
 from lmtrain.heads.kernels import softmax, table_softmax
 from lmtrain.heads.ranked import RankedHead
-from lmtrain.ngram.files import read_ngram
-from lmtrain.ngram.kneser_ney import estimate
-from lmtrain.ngram.matched import MatchedNgram, match_words
-from lmtrain.ngram.model import NgramModel
-from lmtrain.ngram.trie import joined
-from lmtrain.numerics.transfer import on_host, upload
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.transfer import on_host, upload
 from lmtrain.sparse.table import OutputTable, sharding_requested
+from lmtrain.stats.corpus import Corpus, WordCounts, as_array
+from lmtrain.stats.ngram.files import read_ngram
+from lmtrain.stats.ngram.kneser_ney import estimate
+from lmtrain.stats.ngram.matched import MatchedNgram, match_words
+from lmtrain.stats.ngram.model import NgramModel
+from lmtrain.stats.ngram.trie import joined
+from lmtrain.stats.sequences import evenly_sampled
 
 _COVERAGE, _MOST_FREQUENT = 0.9, 8192
 

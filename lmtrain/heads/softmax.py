@@ -2,16 +2,76 @@
 
     p(i | h) = exp(a_i) / Σ_j exp(a_j),   with the logits a_i = w_i · h + b_i
 
-Every row gets a gradient, so gradients are dense. The logits are computed in chunks.
+Every head with a row for each word scores by it, and they differ only in how they train.
 """
 
-from torch import Tensor
+from typing import Any
 
-from lmtrain.heads.flat import FlatHead
+import torch
+from torch import Tensor, nn
+
+from lmtrain.heads.kernels import softmax, table_softmax
 from lmtrain.heads.kernels.table_softmax import summed_loss
+from lmtrain.heads.maxent import MaxentHead
+from lmtrain.runtime.errors import InputError
+from lmtrain.sparse.table import OutputTable, sharding_requested
+from lmtrain.stats.bands import BandWeights
+from lmtrain.stats.corpus import Corpus
+
+
+class FlatHead(MaxentHead):
+    #: Whether the table is sharded even without `trainer.shard_head`.
+    shards_table = False
+    #: The soft cap on a pretrained model's logits, or 0.
+    _cap = 0.0
+
+    def __init__(self, dim: int, corpus: Corpus, options: Any) -> None:
+        super().__init__(dim, corpus, options)
+        bias = torch.from_numpy(corpus.unigram).log()
+        self.table = OutputTable(bias, dim, sparse=options.sparse, sharded=self.shards_table or sharding_requested())
+        self._add_maxent(corpus)
+
+    def refresh(self) -> None:
+        self.table.restore(self.vocab_size, self.dim)
+        super().refresh()
+
+    def _exact_bias(self) -> Tensor:
+        """The biases of the table's rows under which the softmax of the scores is the model's distribution."""
+        return self.table.bias
+
+    def compute_log_probs(self, hidden: Tensor, context: Tensor | None) -> Tensor:
+        self._require_whole()
+        features = self._features(context)
+        return softmax.all_logits(hidden, self.table.weight, self._exact_bias(), features, self._cap).log_softmax(1)
+
+    def compute_log_prob(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
+        features, bias = self._features(context), self._exact_bias()
+        if self._cap:
+            return -softmax.capped_cross_entropy(hidden, self.table.weight, bias, target, features, self._cap)
+        return -table_softmax.losses(hidden, self.table, target, features, bias)
+
+    def compute_ranks(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
+        if not self.table.is_sharded:
+            return super().compute_ranks(hidden, target, context)
+        features = self._features(context)
+        return table_softmax.sharded_ranks(hidden, self.table.weight, self._exact_bias(), target, features)
+
+    def _target_scores(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
+        rows, biases = self.table.lookup(target, hidden.dtype)
+        scores, features = (hidden * rows).sum(1) + biases, self._features(context)
+        return scores if features is None else scores + features.of_targets(target)
+
+    def tie_weights(self, embeddings: nn.Parameter) -> None:
+        if isinstance(embeddings, BandWeights):
+            raise InputError("weights can't be tied: the adaptive input ties only with head.name=adaptive")
+        if not isinstance(embeddings, nn.Parameter) or embeddings.shape != self.table.weight.shape:
+            raise InputError(f"tied weights must be a Parameter of shape {list(self.table.weight.shape)}")
+        self.table.weight = embeddings
 
 
 class Softmax(FlatHead):
+    """Every row gets a gradient, so gradients are dense. The logits are computed in chunks."""
+
     def compute_summed_loss(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
         if self._cap:
             return self.compute_loss(hidden, target, context).sum()

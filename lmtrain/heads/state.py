@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lmtrain.config.heads import HEADS
-from lmtrain.corpus.counts import WordCounts, as_array
-from lmtrain.errors import InputError
-from lmtrain.files import format_header, parse_stored, portable
-from lmtrain.numerics import forks
+from lmtrain.config.components import HEADS
+from lmtrain.runtime import jit
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import format_header, parse_stored, portable
 from lmtrain.sparse.table import Table
+from lmtrain.stats.corpus import WordCounts, as_array
 
 _VERSION = 3
 _RUNTIME_OPTIONS = ("sparse", "fused")  # they choose how to compute, so loading a state leaves them alone
@@ -41,7 +41,7 @@ class StoredHead(nn.Module):
 
     def __init__(self, dim: int, counts: np.ndarray, options: Any) -> None:
         super().__init__()
-        forks.watch()
+        jit.watch_forks()
         self.dim, self.options = dim, options
         self.register_buffer("counts", torch.tensor(counts, dtype=torch.float64))
         self.register_buffer("settings", self._encoded_settings())

@@ -13,18 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lmtrain.config.inputs import FeaturesOptions
-from lmtrain.corpus import Corpus
-from lmtrain.corpus.hashing import history_hashes
-from lmtrain.errors import InputError
-from lmtrain.inputs.base import Input
+from lmtrain.config.components import FeaturesOptions
+from lmtrain.inputs import Input
 from lmtrain.inputs.table import STD
-from lmtrain.numerics import jit
-from lmtrain.numerics.limits import outside_graph
-from lmtrain.numerics.transfer import on_host, upload, upload_arrays
-from lmtrain.sparse.row_gradient import sum_by
+from lmtrain.runtime import jit
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.limits import outside_graph
+from lmtrain.runtime.transfer import on_host, upload, upload_arrays
+from lmtrain.sparse.gradients import sum_by
 from lmtrain.sparse.table import Table, sharding_requested
-from lmtrain.trees.build import learned_classes
+from lmtrain.stats.corpus import Corpus
+from lmtrain.stats.sequences import history_hashes
+from lmtrain.stats.trees.build import learned_classes
 
 _SHORTEST = 3  # characters in an n-gram, where the word's two ends count as characters
 _LONGEST_WORD = 64  # characters that are read

@@ -1,16 +1,35 @@
 """The embedding table (Bengio, Ducharme, Vincent and Jauvin, 2003): word i's embedding is row i of one matrix."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
-from lmtrain.config.inputs import TableOptions
-from lmtrain.corpus import Corpus
-from lmtrain.corpus.row_start import RowStart
-from lmtrain.inputs.base import Input
-from lmtrain.numerics.transfer import on_host, upload
+from lmtrain.config.components import TableOptions
+from lmtrain.inputs import Input
+from lmtrain.runtime.transfer import on_host, upload
 from lmtrain.sparse.table import Table, sharding_requested
+from lmtrain.stats.corpus import Corpus
 
 STD = 0.1
+
+
+class RowStart(NamedTuple):
+    """Reads a model's own start token where a row begins.
+
+    In lmtrain's texts one `<eos>` ends a row, and is the input from which the next row is predicted. A model such as
+    Llama learned to predict a text from another token, so as an input `<eos>` stands for that one.
+    """
+
+    eos: int
+    bos: int
+    at_every_eos: bool  # if not, only a sequence's first is a start. A chat has others, which end its turns
+
+    def inputs(self, ids: Tensor, is_beginning: bool = True) -> Tensor:
+        starts = ids == self.eos
+        if not self.at_every_eos:
+            starts[:, int(is_beginning) :] = False
+        return ids.masked_fill(starts, self.bos)
 
 
 class TableInput(Table, Input):

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lmtrain.distributed import ranks
-from lmtrain.errors import InputError
-from lmtrain.numerics.limits import first_order, outside_graph
-from lmtrain.numerics.transfer import host_copy, upload_arrays
-from lmtrain.sparse.row_gradient import row_gradient, sum_by
-from lmtrain.sparse.sharded import fetch_rows
+from lmtrain.runtime import ranks
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.limits import first_order, outside_graph
+from lmtrain.runtime.transfer import host_copy, upload_arrays
+from lmtrain.sparse.exchange import fetch_rows
+from lmtrain.sparse.gradients import row_gradient, sum_by
 
 _BLOCK_ROWS = 1 << 16
 _sharding = ContextVar("sharding", default=False)

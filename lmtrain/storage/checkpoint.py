@@ -7,18 +7,18 @@ from typing import Any
 
 from torch import Tensor
 
-from lmtrain.building import build_model
 from lmtrain.config.loader import config_from_dict
 from lmtrain.config.schema import Architecture, Config
-from lmtrain.console import say
-from lmtrain.corpus import checked_corpus
 from lmtrain.data.origin import Origin
 from lmtrain.data.row_sample import RowSample
 from lmtrain.data.vocabulary import Vocabulary
-from lmtrain.distributed import ranks
-from lmtrain.errors import InputError
-from lmtrain.files import check_format, format_header
 from lmtrain.model import LanguageModel
+from lmtrain.model.building import build_model
+from lmtrain.runtime import ranks
+from lmtrain.runtime.console import say
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import check_format, format_header
+from lmtrain.stats.corpus import checked_corpus
 from lmtrain.storage.checkpoint_files import (
     MODEL_PREFIX,
     VERSION,

@@ -15,15 +15,16 @@ from typing import Any
 
 import torch
 
-from lmtrain.distributed import ranks
-from lmtrain.errors import InputError, TrainingError
-from lmtrain.files import atomic_write, check_format, checksum, file_identity
-from lmtrain.storage.migrations import migrated
+from lmtrain.runtime import ranks
+from lmtrain.runtime.errors import InputError, TrainingError
+from lmtrain.runtime.files import atomic_write, check_format, checksum, file_identity
 
 VERSION = 4
 MODEL_PREFIX = "model."
 # A checkpoint that replaces another under the same name takes the other suffix, so the old one stays whole until then.
 _SHARD_SUFFIXES = (".shards", ".shards2")
+
+_LIGHTNING_VERSION = "2.6.0"  # whose checkpoint layout version 2 has
 
 
 class DamagedCheckpoint(InputError):
@@ -141,3 +142,38 @@ def _verify_file(identity: tuple[Any, ...]) -> None:
 @lru_cache(maxsize=4096)
 def _checksum(identity: tuple[Any, ...]) -> int:
     return checksum(Path(identity[0]))
+
+
+def migrated(stored: dict[str, Any]) -> dict[str, Any]:
+    """In memory: the file stays as it is. Version 3 only added keys, averaged weights and optimizers to version 2."""
+    if stored["version"] == 1:
+        stored = _from_version_1(stored)
+    if stored["version"] < 4:
+        stored = stored | {"version": 4, "training": stored["training"] | {"learned": []}}
+    return stored
+
+
+def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 was no Lightning checkpoint, and each rank had a position of its own in a stream."""
+    training = stored["training"]
+    progress = {key: value for key, value in training["progress"].items() if key != "window_seconds"}
+    positions, progress["position"] = [own["position"] for own in training["ranks"]], None
+    carried = [own["carried"] for own in training["ranks"]]
+    if len(positions) == 1 and positions[0]:
+        cursors, turn, batch = positions[0]
+        progress["position"] = [[(cursors, turn, 0)], batch]
+    elif any(positions):
+        progress["position"] = [positions, 0]
+    return {
+        **{key: stored[key] for key in ("format", "config", "vocabulary", "shards")},
+        "version": 2,
+        "pytorch-lightning_version": _LIGHTNING_VERSION,
+        "epoch": progress["epochs"],
+        "global_step": progress["step"],
+        "state_dict": {"anchor": torch.zeros(())} | {f"model.{key}": value for key, value in stored["model"].items()},
+        "optimizer_states": [{"state": training["optimizer"], "param_groups": []}],
+        "lr_schedulers": [],
+        **({"MixedPrecision": training["scaler"]} if training["scaler"] else {}),
+        "training": {"progress": progress, "carried": carried, "settings": {}}
+        | {key: training[key] for key in ("text", "run_id")},
+    }

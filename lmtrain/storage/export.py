@@ -15,18 +15,18 @@ from torch import Tensor
 
 from lmtrain.config.loader import config_from_dict
 from lmtrain.config.schema import COMPONENTS
-from lmtrain.console import say
-from lmtrain.corpus.counts import WordCounts
 from lmtrain.data.rows import encodable
 from lmtrain.data.splitting import EOS, UNK
 from lmtrain.data.subwords import tokenizer_spec
 from lmtrain.data.vocabulary import Vocabulary
-from lmtrain.errors import InputError
-from lmtrain.files import atomic_path, checksum, format_header, parse_stored, portable, read_text
 from lmtrain.heads.hsm import HierarchicalSoftmax
+from lmtrain.runtime import __version__
+from lmtrain.runtime.console import say
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import atomic_path, checksum, format_header, parse_stored, portable, read_text
+from lmtrain.stats.corpus import WordCounts
+from lmtrain.stats.trees.files import write_tree
 from lmtrain.storage.checkpoint import Checkpoint
-from lmtrain.trees.files import write_tree
-from lmtrain.version import __version__
 
 _VERSION = 4
 _MANIFEST, _WEIGHTS, _VOCABULARY = "config.json", "model.safetensors", "vocab.json"

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lmtrain.console import say
-from lmtrain.errors import TrainingError
-from lmtrain.files import atomic_write
+from lmtrain.runtime.console import say
+from lmtrain.runtime.errors import TrainingError
+from lmtrain.runtime.files import atomic_write
 
 Row = dict[str, Any]
 

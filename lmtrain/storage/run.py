@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lmtrain.errors import InputError
-from lmtrain.files import digest, format_header, parse_stored, read_text, write_text
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import digest, format_header, parse_stored, read_text, write_text
 
 if TYPE_CHECKING:  # `compare` reads this file without importing torch
     from lmtrain.data.cache import Prepared

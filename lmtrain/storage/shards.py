@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
 
-from lmtrain.distributed import ranks
-from lmtrain.distributed.ranks import Place
-from lmtrain.errors import InputError, TrainingError
-from lmtrain.files import checksum
+from lmtrain.runtime import ranks
+from lmtrain.runtime.errors import InputError, TrainingError
+from lmtrain.runtime.files import checksum
+from lmtrain.runtime.ranks import Place
 
 _BLOCK_ROWS = 1 << 16
 _METADATA_CLASSES = {

@@ -6,14 +6,14 @@ from typing import Any, cast
 
 from torch import nn
 
-from lmtrain.data.older_tokenizers import in_older_format
+from lmtrain.data.subwords import in_older_format
 from lmtrain.data.vocabulary import Vocabulary
-from lmtrain.encoders.hf import loading
-from lmtrain.encoders.hf.body import HfEncoder
-from lmtrain.errors import InputError
-from lmtrain.heads.flat import FlatHead
-from lmtrain.hf.assembly import NATIVE_HEADS
+from lmtrain.heads.softmax import FlatHead
 from lmtrain.model import LanguageModel
+from lmtrain.model.hf import loading
+from lmtrain.model.hf.assembly import NATIVE_HEADS
+from lmtrain.model.hf.encoder import HfEncoder
+from lmtrain.runtime.errors import InputError
 from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.storage.export import new_folder, tokenizer_json
 

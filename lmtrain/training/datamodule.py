@@ -4,29 +4,33 @@ from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 
-from lmtrain.config.encoders import HfOptions
-from lmtrain.config.schema import Config
-from lmtrain.console import say
-from lmtrain.corpus import Corpus
+from lmtrain.config.components import HfOptions
+from lmtrain.config.data import DataConfig
+from lmtrain.config.schema import Component, Config
+from lmtrain.data.batches import Order, training_order
 from lmtrain.data.cache import Prepared, encode_text, prepare
-from lmtrain.data.order import Order, training_order
 from lmtrain.data.origin import Origin
-from lmtrain.data.rare_words import ids_in_pass
 from lmtrain.data.sources import MissingSplit
 from lmtrain.data.stream import Stream
 from lmtrain.data.token_files import Text
-from lmtrain.data.vocabulary import Vocabulary
-from lmtrain.distributed import ranks
-from lmtrain.encoders.hf.loading import checked_config
-from lmtrain.errors import InputError
-from lmtrain.files import digest
-from lmtrain.scoring.evaluate import BATCH_SIZE, span_batches
+from lmtrain.data.vocabulary import Vocabulary, ids_in_pass
+from lmtrain.encoders import ENCODERS
+from lmtrain.inference.evaluate import BATCH_SIZE, span_batches
+from lmtrain.model.hf.loading import checked_config
+from lmtrain.runtime import ranks
+from lmtrain.runtime.console import say
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import digest
+from lmtrain.stats.corpus import Corpus
 from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.training.loader import CachedLoader, EvaluationLoader, StreamLoader
-from lmtrain.training.long_rows import longest_row, note_on_cut_rows
+
+_MOST_UNWINDOWED = 4096  # one rank holds the whole row, however many share the batch
+_COUNTED_ROWS = 1 << 20
 
 
 class TextDataModule(LightningDataModule):
@@ -178,3 +182,29 @@ class TextDataModule(LightningDataModule):
 
     def _evaluation_loader(self, text: Text) -> EvaluationLoader:
         return EvaluationLoader(text, partial(span_batches, text, self._data.mode, BATCH_SIZE * ranks.place().world))
+
+
+def longest_row(data: DataConfig, encoder: Component) -> int:
+    """How many tokens of a row, with its end, train as one sequence. It never depends on the number of ranks."""
+    context = ENCODERS.component(encoder.name).window_for(encoder.options, data.seq_len) or _MOST_UNWINDOWED
+    return max(data.seq_len, min(context, data.batch_size * data.seq_len))
+
+
+def note_on_cut_rows(text: Text, longest: int, data: DataConfig, encoder: Component) -> str | None:
+    cut, most = 0, 0
+    for first in range(0, len(text.row_ends), _COUNTED_ROWS):
+        lengths = np.diff(
+            text.row_ends[first : first + _COUNTED_ROWS], prepend=text.row_ends[first - 1] if first else 0
+        )
+        cut += int((lengths > longest).sum())
+        most = max(most, int(lengths.max()))
+    if not cut:
+        return None
+    rows = f"the first {len(text.row_ends):,}" if data.streaming else f"{len(text.row_ends):,}"
+    key = "data.seq_len"
+    if isinstance(encoder.options, HfOptions) and longest < data.batch_size * data.seq_len:
+        key = "encoder.context, up to the model's positions,"
+    return (
+        f"warning: {cut:,} of {rows} training rows have more than {longest:,} tokens, and train in pieces that each "
+        f"start afresh. The longest has {most:,}. Raise {key} in a new run to keep more of them whole"
+    )

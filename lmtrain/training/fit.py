@@ -1,6 +1,7 @@
 """`lmtrain fit`: assembles the Lightning parts for a config, and trains from where the run folder left off."""
 
 import logging
+import pkgutil
 import signal
 import warnings
 from collections.abc import Callable, Sequence
@@ -8,41 +9,40 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from lightning.pytorch.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
 
-from lmtrain.config.changes import require_same_run
 from lmtrain.config.schema import Config, TrainerConfig
-from lmtrain.console import say
-from lmtrain.distributed import ranks
-from lmtrain.distributed.group import process_group
-from lmtrain.distributed.requeue import requeue
-from lmtrain.errors import TrainingError
-from lmtrain.scoring.evaluate import evaluate, unigram_perplexity
-from lmtrain.scoring.evaluation import Evaluation
+from lmtrain.inference.evaluate import evaluate, unigram_perplexity
+from lmtrain.inference.evaluation import Evaluation
+from lmtrain.runtime import ranks
+from lmtrain.runtime.console import say
+from lmtrain.runtime.errors import InputError, TrainingError
 from lmtrain.storage.checkpoint import Checkpoint, checkpoints_in, read_checkpoint
-from lmtrain.training.callbacks.cadence import Cadence
-from lmtrain.training.callbacks.preemption import Preempted, Preemption
-from lmtrain.training.callbacks.progress import ProgressReport
-from lmtrain.training.callbacks.run_folder import RunFolder
-from lmtrain.training.callbacks.throughput import Throughput
+from lmtrain.training.cadence import Cadence
 from lmtrain.training.checkpoint_io import AtomicCheckpointIO
 from lmtrain.training.datamodule import TextDataModule
-from lmtrain.training.extensions import instantiate, profiler_for
-from lmtrain.training.loggers.jsonl import JsonlLogger
-from lmtrain.training.loggers.wandb import WandbLogger
+from lmtrain.training.group import process_group
+from lmtrain.training.jsonl_logger import JsonlLogger
 from lmtrain.training.module import LanguageModelModule
 from lmtrain.training.precision import precision_for, training_arithmetic
+from lmtrain.training.preemption import Preempted, Preemption, requeue
+from lmtrain.training.reporting import ProgressReport, Throughput
 from lmtrain.training.resuming import saved_progress
-from lmtrain.training.schedule import Limits, Progress, Schedule
+from lmtrain.training.run_folder import RunFolder
+from lmtrain.training.state import Limits, Progress, Schedule, require_same_run
 from lmtrain.training.strategy import RepeatableDDPStrategy
+from lmtrain.training.wandb_logger import WandbLogger
 
 Result = TypeVar("Result")
+
+_PROFILERS = {"simple": SimpleProfiler, "advanced": AdvancedProfiler, "pytorch": PyTorchProfiler}
 
 
 @dataclass
@@ -198,3 +198,25 @@ def _train(
         raise TrainingError(f"{error}. {kept}") from error
     finally:
         wandb.finish(failed)
+
+
+def instantiate(entries: list[dict[str, Any]], base: type, key: str) -> list[Any]:
+    """The callbacks or loggers that a config names. Only `fit` imports these, and only from the user's own config."""
+    built = []
+    for entry in entries:
+        path = entry["class_path"]
+        try:
+            found = pkgutil.resolve_name(path)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise InputError(f"{key}: cannot import {path}: {error}. Is its folder on PYTHONPATH?") from error
+        if not (isinstance(found, type) and issubclass(found, base)):
+            raise InputError(f"{key}: {path} is not a subclass of Lightning's {base.__name__}")
+        try:
+            built.append(found(**entry["init_args"]))
+        except Exception as error:  # Lightning's MisconfigurationException has no narrower base
+            raise InputError(f"{key}: cannot build {path} from {entry['init_args']}: {error}") from error
+    return built
+
+
+def profiler_for(name: str | None, folder: Path) -> Profiler | None:
+    return _PROFILERS[name](dirpath=folder, filename="profile") if name else None

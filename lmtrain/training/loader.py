@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lmtrain.data.batches import Batch, Spans, gather
-from lmtrain.data.order import Order, Planned
+from lmtrain.data.batches import Batch, Order, Planned, Spans, gather
 from lmtrain.data.stream import Position, Stream
 from lmtrain.data.token_files import Text
-from lmtrain.distributed import ranks
-from lmtrain.training.schedule import Progress
+from lmtrain.runtime import ranks
+from lmtrain.training.state import Progress
 
 Plan = Generator[tuple[Text, Planned, Position | None], None, None]
 

@@ -17,22 +17,22 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from lmtrain.config.schema import Config
-from lmtrain.distributed import ranks
-from lmtrain.encoders.base import State
-from lmtrain.errors import InputError, require_finite
+from lmtrain.encoders import State
+from lmtrain.inference.evaluate import Evaluator, score_spans
+from lmtrain.inference.evaluation import Evaluation
 from lmtrain.model import LanguageModel, wants_sharding
-from lmtrain.scoring.evaluate import Evaluator, score_spans
-from lmtrain.scoring.evaluation import Evaluation
-from lmtrain.sparse.replicated import average_gradients
+from lmtrain.runtime import ranks
+from lmtrain.runtime.errors import InputError, require_finite
+from lmtrain.sparse.exchange import average_gradients
 from lmtrain.storage.checkpoint import Checkpoint
-from lmtrain.storage.locate import open_model
+from lmtrain.storage.folders import open_model
 from lmtrain.training import resuming
 from lmtrain.training.datamodule import TextDataModule
 from lmtrain.training.loader import EvaluationBatch, TrainingBatch
 from lmtrain.training.optimizer import RunOptimizer
 from lmtrain.training.refusals import check_trainer
-from lmtrain.training.schedule import Limits, Progress, Schedule
 from lmtrain.training.setup import compile_for_training, empty_model, new_model
+from lmtrain.training.state import Limits, Progress, Schedule
 from lmtrain.training.strategy import reduce_repeatably
 
 _ENCODER_DRAWS, _HEAD_DRAWS = 0, 1

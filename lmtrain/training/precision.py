@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 import torch
 
 from lmtrain.config.schema import TrainerConfig
-from lmtrain.numerics.tf32 import describe_tf32, tf32
+from lmtrain.runtime.arithmetic import describe_tf32, tf32
 
 _FULL_NAMES = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 

@@ -3,7 +3,7 @@
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
-from lmtrain.errors import InputError
+from lmtrain.runtime.errors import InputError
 from lmtrain.training.checkpoint_io import AtomicCheckpointIO
 from lmtrain.training.datamodule import TextDataModule
 from lmtrain.training.strategy import RepeatableDDPStrategy

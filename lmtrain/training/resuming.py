@@ -12,18 +12,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning.pytorch import Trainer
 
-from lmtrain.config.changes import require_same_run
 from lmtrain.config.data import DataConfig
-from lmtrain.console import say
 from lmtrain.data.stream import Position
-from lmtrain.distributed import ranks
-from lmtrain.encoders.base import State
-from lmtrain.errors import InputError, require_finite
+from lmtrain.encoders import State
+from lmtrain.runtime import ranks
+from lmtrain.runtime.console import say
+from lmtrain.runtime.errors import InputError, require_finite
 from lmtrain.storage.checkpoint import Checkpoint, run_entries
 from lmtrain.storage.checkpoint_files import MODEL_PREFIX
 from lmtrain.training.refusals import check_sharded_saving
-from lmtrain.training.schedule import Progress
 from lmtrain.training.setup import empty_model
+from lmtrain.training.state import Progress, require_same_run
 
 if TYPE_CHECKING:
     from lmtrain.training.module import LanguageModelModule

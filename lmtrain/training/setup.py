@@ -7,14 +7,14 @@ from typing import cast
 import torch
 from torch import nn
 
-from lmtrain.building import build_model
 from lmtrain.config.schema import Architecture, Component, RunConfig
-from lmtrain.console import say
-from lmtrain.corpus import Corpus
-from lmtrain.errors import InputError
 from lmtrain.inputs.features import FeaturesInput
 from lmtrain.model import LanguageModel
+from lmtrain.model.building import build_model
+from lmtrain.runtime.console import say
+from lmtrain.runtime.errors import InputError
 from lmtrain.sparse.table import Table
+from lmtrain.stats.corpus import Corpus
 from lmtrain.storage.checkpoint import Checkpoint
 
 _WORD_ROWS = {"table": "embedding.weight", "features": "embedding.words.weight"}

@@ -8,8 +8,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from lmtrain.distributed.failures import announce_failure
 from lmtrain.training.checkpoint_io import AtomicCheckpointIO
+from lmtrain.training.failures import announce_failure
 
 
 class RepeatableDDPStrategy(DDPStrategy):

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 from toy import TINY
 
+from benchmarks.race.__main__ import main as race
+from benchmarks.race.entries import RACES, Entry, Race
+from benchmarks.race.runners import Result
 from lmtrain import load_config
-from lmtrain.bench.race.__main__ import main as race
-from lmtrain.bench.race.entries import RACES, Entry, Race
-from lmtrain.bench.race.runners import Result
 from lmtrain.heads import head_names
 from lmtrain.heads.hsm import HierarchicalSoftmax
 
@@ -49,7 +49,7 @@ def test_train_gives_a_head_with_copying_its_time(cli, texts, monkeypatch):
             loss.register_hook(lambda _: spend(0.004))
         return loss
 
-    monkeypatch.setattr("lmtrain.bench.stopwatch.now", lambda device: clock[0])
+    monkeypatch.setattr("lmtrain.cli.bench.train.now", lambda device: clock[0])
     monkeypatch.setattr(HierarchicalSoftmax, "compute_loss", slow_loss)
     parts = cli("bench", "train", *TINY, "head.copy_window=8", "--steps", 5, "--json").json["milliseconds"]
     assert parts["head"] == pytest.approx(7) == sum(parts.values())
@@ -90,7 +90,7 @@ def test_entries_take_turns_and_more_seeds_add_to_the_stored_ones(monkeypatch):
         order.append((entry.keys, seed))
         return Result([(1.0, 30.0 + seed)], 10.0 * (seed + 1), None)
 
-    monkeypatch.setattr("lmtrain.bench.race.__main__._run", run)
+    monkeypatch.setattr("benchmarks.race.__main__._run", run)
     monkeypatch.setitem(RACES, "pair", Race("A title", {"ours": Entry("a"), "peer": Entry("b", True)}))
     race(["pair", "--seeds", "1", "--only", "peer", "--out", "out"])
     race(["pair", "--out", "out"])

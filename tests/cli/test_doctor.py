@@ -6,8 +6,8 @@ from pathlib import Path
 import filelock
 from toy import TINY, run_process
 
+from lmtrain.cli.doctor import places
 from lmtrain.sparse import adam
-from lmtrain.tools.doctor import storage
 
 
 def findings(result):
@@ -32,7 +32,7 @@ def test_each_fault_is_named_with_what_to_change(cli, texts, monkeypatch):
 
     monkeypatch.setattr(adam, "update", wrong_in_float32)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(storage, "FileLock", filelock.SoftFileLock)  # which other processes' locks don't notice
+    monkeypatch.setattr(places, "FileLock", filelock.SoftFileLock)  # which other processes' locks don't notice
     Path("taken").touch()
     found = findings(cli("doctor", *TINY, "data.train=gone.txt", "data.cache_dir=taken/cache", status=1).out)
     assert found["devices"][0] == "ok"
@@ -46,7 +46,7 @@ def test_each_fault_is_named_with_what_to_change(cli, texts, monkeypatch):
 
 
 def test_a_rank_that_never_comes_ends_the_check():
-    code = "from lmtrain.tools import doctor; from lmtrain.cli import main; doctor._PATIENCE_SECONDS = 1; main()"
+    code = "from lmtrain.cli.doctor import report; from lmtrain.cli import main; report._PATIENCE_SECONDS = 1; main()"
     alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     command = [sys.executable, "-c", code, "doctor", "trainer.devices=2"]
     result = subprocess.run(command, env=os.environ | alone, capture_output=True, text=True, timeout=200)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from lmtrain.cli.startup import preload
+from lmtrain.cli.launch import preload
 
 
 def test_what_the_first_imports_made_is_frozen_and_collecting_goes_on(monkeypatch):

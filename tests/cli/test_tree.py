@@ -10,7 +10,7 @@ import pytest
 import torch
 from toy import TINY, metrics
 
-from lmtrain.storage.locate import open_model
+from lmtrain.storage.folders import open_model
 
 AWKWARD = "</script><script>document.title='ran'</script>"
 

@@ -12,8 +12,7 @@ from toy import COMMAND, TINY, toy_text
 
 from lmtrain.config.loader import load_config
 from lmtrain.data import blocks, cache, token_files
-from lmtrain.storage.locate import open_model
-from lmtrain.tools.prepare import fill_cache
+from lmtrain.storage.folders import open_model
 
 ROWS = ["the cat sat", "", "the café <unk> 2024-01-02", "2024-01-02", "the cat"]
 CLEAN = "\n".join(ROWS) + "\n"
@@ -199,11 +198,10 @@ def test_published_counts_of_ptb(corpora):
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped", "removed"])
-def test_any_damaged_file_of_the_cache_is_made_again(fit, damage):
+def test_any_damaged_file_of_the_cache_is_made_again(fit, cli, damage):
     Path("valid.txt").write_text(Path("valid.txt").read_text() + "a0 unheard of\n")
     keys = ["trainer.max_steps=1", "data.mode=sentences", "head.tree=learned_classes"]
     expected = fit(*keys).out.splitlines()[0]
-    config = load_config(None, [*TINY, *keys])
     files = {path: path.read_bytes() for path in Path("cache").glob("*/*") if path.stat().st_size}
     assert {".tokens", ".rows", ".unknown", ".json", ".npy"} <= {path.suffix for path in files}
     for path, content in files.items():
@@ -211,6 +209,6 @@ def test_any_damaged_file_of_the_cache_is_made_again(fit, damage):
         path.unlink()  # an earlier run may still have it mapped
         if damage != "removed":
             path.write_bytes(changed)
-        fill_cache(config)
+        cli("prepare", *TINY, *keys)
         assert path.read_bytes() == content or path.name == "checksums.json", path
     assert fit(*keys, "run.dir=again").out.splitlines()[0] == expected

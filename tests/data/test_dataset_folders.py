@@ -7,7 +7,7 @@ from toy import TINY, toy_text
 
 import lmtrain
 from lmtrain.data.cache import prepare
-from lmtrain.data.rules import EDITIONS
+from lmtrain.data.rows import EDITIONS
 from lmtrain.data.sources import split_source
 
 OF_FOLDER = [*TINY[2:], "data.dataset=corpus"]

@@ -13,8 +13,8 @@ from toy import run_process
 from xopen import xopen
 
 from lmtrain.data.sources import LocalFiles
-from lmtrain.ngram.files import read_ngram
-from lmtrain.storage.locate import open_model
+from lmtrain.stats.ngram.files import read_ngram
+from lmtrain.storage.folders import open_model
 
 ROWS = ["red fox runs", 'a "red", fox', "owl naps , café shuts", "fox naps"] * 15
 PLAIN = "".join(f"{row}\n" for row in ROWS)

@@ -8,9 +8,9 @@ from toy import TINY, assert_same_run
 
 import lmtrain
 from lmtrain.data.origin import Origin
-from lmtrain.storage.locate import open_model
+from lmtrain.storage.folders import open_model
 from lmtrain.training import LanguageModelModule, TextDataModule, datamodule
-from lmtrain.training.long_rows import longest_row
+from lmtrain.training.datamodule import longest_row
 
 pytestmark = pytest.mark.usefixtures("texts")
 LENGTHS = [3, 8, 9, 20, 48, 50]  # with <eos>. The budget is 6 × 8

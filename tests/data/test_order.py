@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from lmtrain.config.data import DataConfig
-from lmtrain.data import order
+from lmtrain.data import batches
 from lmtrain.data.batches import IGNORE, gather
 from lmtrain.data.token_files import Text
 
@@ -17,7 +17,7 @@ def numbered_text(rows, seed=0):
 
 
 def epoch(text, mode, number, seed=0, batch_size=7, seq_len=12):
-    plan = order.training_order(text, DataConfig(mode=mode, batch_size=batch_size, seq_len=seq_len), seed)
+    plan = batches.training_order(text, DataConfig(mode=mode, batch_size=batch_size, seq_len=seq_len), seed)
     planned = [plan.batch(number * plan.batches_per_epoch + k) for k in range(plan.batches_per_epoch)]
     return [gather(text, spans, spans.length(), 3, 0, shift) for spans, shift, _ in planned], planned
 
@@ -25,7 +25,7 @@ def epoch(text, mode, number, seed=0, batch_size=7, seq_len=12):
 @pytest.mark.parametrize("mode", ["continuous", "sentences"])
 @pytest.mark.parametrize("number", [0, 1, 2])
 def test_a_pass_predicts_every_token_once_from_the_token_before(mode, number, monkeypatch):
-    monkeypatch.setattr(order, "_BLOCK_ROWS", 64)
+    monkeypatch.setattr("lmtrain.data.batches._BLOCK_ROWS", 64)
     text = numbered_text(200, number)
     batches, planned = epoch(text, mode, number)
     pairs = torch.cat([torch.stack([b.inputs, b.targets], 2)[b.targets != IGNORE] for b in batches]).tolist()

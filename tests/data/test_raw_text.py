@@ -18,7 +18,7 @@ from lmtrain.data.subwords import BYTE_LETTERS, byte_level, tokenizer_spec
 from lmtrain.data.vocabulary import Vocabulary
 from lmtrain.data.vocabulary_files import from_tokenizer
 from lmtrain.storage.export import tokenizer_json
-from lmtrain.storage.locate import open_model
+from lmtrain.storage.folders import open_model
 
 needs_trainers = pytest.mark.skipif(not hasattr(tokenizers, "trainers"), reason="tokenizers 1.0 has no trainers")
 PROSE = 'The city, they said, is "old".\nIs the café open? Yes (till ten).\nThe old city sleeps!\n' * 40

@@ -9,11 +9,11 @@ from toy import TINY, assert_same_run, metrics, toy_text
 from lmtrain.config.data import DataConfig
 from lmtrain.data import stream as stream_module
 from lmtrain.data.batches import IGNORE, gather
-from lmtrain.data.sample import is_held_out
+from lmtrain.data.held_out import is_held_out
 from lmtrain.data.sources import LocalFiles
 from lmtrain.data.stream import Position, Stream
 from lmtrain.data.vocabulary import Vocabulary
-from lmtrain.storage.locate import open_model
+from lmtrain.storage.folders import open_model
 
 STREAMING = ["data.streaming=true", "data.shuffle_tokens=300"]
 ROWS = [" ".join(f"w{row}.{word}" for word in range(1 + row % 7)) for row in range(600)]

@@ -8,7 +8,7 @@ import pytest
 
 from lmtrain.data.splitting import Splitting
 from lmtrain.data.vocabulary_files import read_vocabulary
-from lmtrain.errors import InputError
+from lmtrain.runtime.errors import InputError
 
 WORDS = ["fox", "naps"]
 SENTENCEPIECE = b"\n\x0e\n\x05<unk>\x15\0\0\0\0\x18\x02\n\x08\n\x01e\x15\0\0\x80\xbf"

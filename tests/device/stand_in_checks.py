@@ -13,12 +13,11 @@ from stand_in import DEVICE, Mode, counting, interpret_triton
 from toy import OWN_ENCODERS, TINY, random_head, shuffled_counts
 
 from lmtrain import load_config
-from lmtrain.config.encoders import ENCODERS
-from lmtrain.config.inputs import INPUTS
-from lmtrain.corpus import checked_corpus
+from lmtrain.config.components import ENCODERS, INPUTS
 from lmtrain.heads import head_names
-from lmtrain.numerics.transfer import on_host, upload
 from lmtrain.optim import RowAdam
+from lmtrain.runtime.transfer import on_host, upload
+from lmtrain.stats.corpus import checked_corpus
 from lmtrain.training import LanguageModelModule, Preemption, ProgressReport, TextDataModule, Throughput
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}

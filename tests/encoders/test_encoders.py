@@ -2,7 +2,7 @@ import pytest
 import torch
 from toy import OWN_ENCODERS, gradients
 
-from lmtrain.config.encoders import ENCODERS
+from lmtrain.config.components import ENCODERS
 
 VARIANTS = [
     *((name, {}) for name in OWN_ENCODERS),

@@ -8,7 +8,7 @@ import pytest
 import torch
 from toy import gradients, random_head, shuffled_counts
 
-from lmtrain.config.heads import TREES
+from lmtrain.config.components import TREES
 from lmtrain.heads import build_head, head_names
 from lmtrain.heads.proposal import Proposal
 from lmtrain.optim import RowAdam

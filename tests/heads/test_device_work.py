@@ -7,8 +7,8 @@ import torch
 from toy import random_head
 
 from lmtrain.heads import head_names
-from lmtrain.numerics.transfer import upload
 from lmtrain.optim import RowAdam
+from lmtrain.runtime.transfer import upload
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -5,10 +5,10 @@ from torch import nn
 from torch.nn import functional as F
 from toy import gradients, random_head
 
-from lmtrain.corpus.bands import cheapest_cutoffs
 from lmtrain.heads import build_head
 from lmtrain.heads.kernels import softmax
 from lmtrain.optim import RowAdam
+from lmtrain.stats.bands import cheapest_cutoffs
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

@@ -6,9 +6,9 @@ import torch
 from toy import OWN_ENCODERS, TINY, gradients, metrics, random_model
 
 from lmtrain import load_config
-from lmtrain.corpus import Corpus
 from lmtrain.model import LanguageModel
-from lmtrain.storage.locate import open_model
+from lmtrain.stats.corpus import Corpus
+from lmtrain.storage.folders import open_model
 
 FEATURES = ["input.name=features", "input.word_order=3", "input.character_order=4", "input.classes=5"]
 BANDS = ["input.name=adaptive", "input.cutoffs=[5,20]"]

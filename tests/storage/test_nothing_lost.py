@@ -8,7 +8,7 @@ import pytest
 from toy import TINY, metrics
 
 import lmtrain
-from lmtrain.storage.locate import open_model
+from lmtrain.storage.folders import open_model
 
 OVERFITTED = "data.train=few.txt", "trainer.max_steps=120", "trainer.val_every_steps=20", "optim.lr=0.05"
 

@@ -15,8 +15,8 @@ from toy import ROOT, TINY, metrics
 from lmtrain.cli import parse
 from lmtrain.config.loader import builtin_configs, load_config
 from lmtrain.heads import build_head
-from lmtrain.onnx_export.runner import Runner
-from lmtrain.storage.locate import open_model
+from lmtrain.storage.folders import open_model
+from lmtrain.storage.onnx.runner import Runner
 
 MOVED = ["data.train=train.txt", "data.valid=valid.txt", "trainer.devices=1"]
 RELEASED_HEADS = [

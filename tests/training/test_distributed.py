@@ -15,10 +15,10 @@ from on_ranks import on_ranks
 from toy import COMMAND, OWN_ENCODERS, ROOT, TINY, assert_same_run, metrics, run_process, toy_text
 
 from lmtrain.cli import main
-from lmtrain.files import checksum
 from lmtrain.heads import head_names
+from lmtrain.runtime.files import checksum
 from lmtrain.storage.checkpoint import checkpoints_in
-from lmtrain.storage.locate import open_model
+from lmtrain.storage.folders import open_model
 
 pytestmark = pytest.mark.xdist_group("ranks")
 

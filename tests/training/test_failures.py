@@ -9,15 +9,15 @@ import pytest
 import torch
 from toy import COMMAND, TINY
 
-from lmtrain.distributed.devices import require_given_gpus
-from lmtrain.distributed.interfaces import gloo_interface, matching_interfaces
+from lmtrain.runtime.ranks import gloo_interface, matching_interfaces
+from lmtrain.training.group import require_given_gpus
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
 CALLBACKS = """
 import atexit, glob, os, time
 from lightning.pytorch import Callback
-from lmtrain.distributed import failures
+from lmtrain.training import failures
 
 class StuckPeer(Callback):
     def on_train_batch_end(self, trainer, *_):

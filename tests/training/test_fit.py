@@ -7,8 +7,8 @@ from toy import OWN_ENCODERS, assert_same_run, metrics
 
 from lmtrain.config.loader import load_config
 from lmtrain.heads import head_names
-from lmtrain.storage.locate import open_model
-from lmtrain.training.schedule import Limits, Schedule
+from lmtrain.storage.folders import open_model
+from lmtrain.training.state import Limits, Schedule
 
 
 def unigram_perplexity(result):

@@ -18,7 +18,7 @@ from toy import ROOT, TINY, assert_same_run, metrics, toy_text
 
 import lmtrain
 from lmtrain import training
-from lmtrain.storage.locate import open_model
+from lmtrain.storage.folders import open_model
 from lmtrain.training import LanguageModelModule, TextDataModule
 
 pytestmark = [pytest.mark.usefixtures("texts"), pytest.mark.filterwarnings("ignore::UserWarning")]

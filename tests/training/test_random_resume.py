@@ -10,9 +10,9 @@ from on_ranks import on_ranks
 from toy import TINY, assert_same_run, metrics, toy_text
 
 from lmtrain.cli import main
-from lmtrain.config.heads import HEADS
+from lmtrain.config.components import HEADS
 from lmtrain.heads import head_names
-from lmtrain.heads.flat import FlatHead
+from lmtrain.heads.softmax import FlatHead
 from lmtrain.storage.checkpoint import checkpoints_in
 
 pytestmark = pytest.mark.xdist_group("random-resume")

@@ -12,7 +12,7 @@ from toy import COMMAND, TINY, assert_same_run, metrics, run_process, toy_text
 
 from lmtrain.heads.hsm import HierarchicalSoftmax
 from lmtrain.storage.checkpoint import checkpoints_in
-from lmtrain.storage.locate import open_model
+from lmtrain.storage.folders import open_model
 
 NOISY = ["encoder.dropout=0.3", "optim.decay=linear", "optim.warmup_steps=5", "trainer.max_epochs=2"]
 

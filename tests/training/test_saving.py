@@ -9,7 +9,7 @@ import torch
 from toy import assert_same_run, metrics, toy_text
 
 from lmtrain.storage.checkpoint import checkpoints_in
-from lmtrain.storage.locate import open_model
+from lmtrain.storage.folders import open_model
 from lmtrain.training import LanguageModelModule, checkpoint_io
 
 SETTINGS = ["trainer.max_steps=9", "checkpoint.every_steps=5", "head.name=importance", "head.tie=true"]

@@ -7,9 +7,9 @@ from toy import TINY, assert_same_run, metrics
 
 from lmtrain import load_config
 from lmtrain.config.schema import OptimConfig
-from lmtrain.storage.locate import open_model
-from lmtrain.training import LanguageModelModule, TextDataModule, updates
-from lmtrain.training.schedule import Limits, Schedule
+from lmtrain.storage.folders import open_model
+from lmtrain.training import LanguageModelModule, TextDataModule, optimizer
+from lmtrain.training.state import Limits, Schedule
 
 AVERAGING = ["optim.average_from=4", "optim.average_every=3", "head.name=importance", "head.tie=true"]
 
@@ -21,15 +21,15 @@ def test_newton_schulz_on_the_gram_matrix_is_the_plain_iteration(shape):
     for _ in range(5):
         gram = x @ x.T
         x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
-    torch.testing.assert_close(updates.orthogonalised(matrix), x.float(), atol=5e-3, rtol=0)
-    assert not updates.orthogonalised(torch.zeros(shape)).any()
+    torch.testing.assert_close(optimizer.orthogonalised(matrix), x.float(), atol=5e-3, rtol=0)
+    assert not optimizer.orthogonalised(torch.zeros(shape)).any()
 
 
 def test_muon_follows_torchs():
     ours, mean, theirs = torch.ones(32, 8), torch.zeros(32, 8), torch.ones(32, 8, requires_grad=True)
     peer = torch.optim.Muon([theirs], lr=0.1, weight_decay=0.2)
     for grad in torch.randn(4, 32, 8):
-        updates.muon(ours, grad, mean, 0.1, 0.2)
+        optimizer.muon(ours, grad, mean, 0.1, 0.2)
         theirs.grad = grad
         peer.step()
     torch.testing.assert_close(ours, theirs.detach(), atol=0.01, rtol=0)  # torch iterates in bf16
@@ -42,7 +42,7 @@ def test_sgd_follows_torchs_on_the_touched_rows(momentum, rows):
     peer, velocity = torch.optim.SGD([theirs], 0.1, momentum, nesterov=momentum > 0), torch.zeros(6, 3)
     for grad in torch.randn(4, *theirs.shape):
         theirs.grad = grad
-        updates.sgd(ours, rows, grad, velocity if momentum else None, 0.1, 0, momentum)
+        optimizer.sgd(ours, rows, grad, velocity if momentum else None, 0.1, 0, momentum)
         peer.step()
     torch.testing.assert_close(ours, theirs if rows is None else torch.ones(6, 3).index_copy(0, rows, theirs))
 

@@ -23,9 +23,9 @@ SETTINGS = ["wandb.mode=auto", "trainer.max_steps=60", "trainer.val_every_steps=
 PAUSE = """
 import os, time
 from lightning.pytorch import Callback
-from lmtrain.training.loggers import wandb
+from lmtrain.training import wandb_logger
 
-wandb._CONNECT_SECONDS, wandb._FINISH_SECONDS = float(os.environ["CONNECT"]), float(os.environ["FINISH"])
+wandb_logger._CONNECT_SECONDS, wandb_logger._FINISH_SECONDS = float(os.environ["CONNECT"]), float(os.environ["FINISH"])
 
 class Pause(Callback):
     def on_train_batch_end(self, trainer, *_):

@@ -8,10 +8,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from lmtrain.numerics.capping import soft_cap
-from lmtrain.numerics.limits import first_order
-from lmtrain.numerics.products import in_onednn, product
-from lmtrain.sparse.maxent import Features
+from lmtrain.heads.kernels.maxent import Features
+from lmtrain.runtime.arithmetic import in_onednn, product
+from lmtrain.runtime.limits import first_order
 
 CHUNK_ELEMENTS = 1 << 22  # logits held at once: 16 MB, which stays in a CPU's cache
 _MIN_TRAINING_TOKENS = 256  # with fewer, adding to the weight gradient is bound by memory
@@ -181,3 +180,8 @@ def summed_cross_entropy(
     if not torch.is_grad_enabled():
         return cross_entropy(hidden, weight, bias, target, features).sum()
     return _SummedLoss.apply(hidden, weight, bias, features and features.weight, target, features)
+
+
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    """cap · tanh(a / cap), as some pretrained models have it (Gemma Team, 2024). A cap of 0 is none."""
+    return cap * (logits / cap).tanh() if cap else logits

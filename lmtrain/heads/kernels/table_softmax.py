@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from lmtrain.distributed import ranks
 from lmtrain.heads.kernels import softmax
-from lmtrain.numerics.limits import first_order
-from lmtrain.numerics.products import product
-from lmtrain.sparse.maxent import Features
-from lmtrain.sparse.sharded import all_counts
+from lmtrain.heads.kernels.maxent import Features
+from lmtrain.runtime import ranks
+from lmtrain.runtime.arithmetic import product
+from lmtrain.runtime.limits import first_order
+from lmtrain.sparse.exchange import all_counts
 from lmtrain.sparse.table import OutputTable
 
 

@@ -1,0 +1,105 @@
+"""Compares with `transformers` on WikiText. Needs the hf extra and `accelerate`."""
+
+import argparse
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import lmtrain
+from benchmarks.finetune import texts
+from benchmarks.finetune.steps import step_seconds
+from benchmarks.finetune.tuning import by_lmtrain, by_trainer
+from lmtrain.cli.bench.timing import describe_machine, median_seconds
+from lmtrain.model import LanguageModel
+from lmtrain.training import TextDataModule
+from lmtrain.training.setup import new_model
+
+_CPU, _SAMPLED = torch.device("cpu"), 64
+_ENTRIES = ("trainer", "lmtrain", "trainer+sampled")
+
+
+def _alone(work: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *args).result()
+
+
+def _untrained(args: argparse.Namespace, *keys: str) -> tuple[LanguageModel, Callable[[str], float]]:
+    files = [f"data.{split}={args.parts[split]}" for split in ("train", "valid")]
+    config = lmtrain.load_config("finetune", [f"encoder.model={args.model}", *files, *keys])
+    data = TextDataModule(config)
+    model = new_model(config.architecture, config.run, data.corpus).eval()
+    return model, lambda part: texts.our_perplexity(model, data.prepared.vocabulary, args.parts[part])
+
+
+def start(args: argparse.Namespace) -> None:
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    tokenizer, (_, ours) = transformers.AutoTokenizer.from_pretrained(args.model), _untrained(args)
+    for part in ("test", "other"):
+        theirs, found = texts.their_perplexity(model, texts.token_ids(tokenizer, args.parts[part])), ours(part)
+        print(f"{part}: transformers {theirs:.6f}, lmtrain {found:.6f}")
+
+
+def tune(args: argparse.Namespace) -> None:
+    for entry in args.only:
+        work, last = (by_lmtrain, args.keys) if entry == "lmtrain" else (by_trainer, entry != "trainer")
+        runs = [_alone(work, args.model, args.parts, seed, args.lr, args.bf16, last) for seed in args.seeds]
+        columns = {name: [run[name] for run in runs] for name in runs[0]}
+        shown = (
+            f"{name} {statistics.fmean(v):.7g} ± {statistics.stdev(v) if v[1:] else 0:.2g}"
+            for name, v in columns.items()
+        )
+        print(f"{entry}: {', '.join(shown)}", flush=True)
+
+
+def step(args: argparse.Namespace) -> None:
+    theirs, body, ours = step_seconds(args.model, args.bf16)
+    print(f"transformers {theirs:.2f} s, its body alone {body:.2f} s, lmtrain {ours:.2f} s")
+    print(f"a speed-up of {theirs / ours:.2f}, or {body / ours:.0%} of the {theirs / body:.2f} that a free head gives")
+
+
+def tree(args: argparse.Namespace) -> None:
+    for head in ("softmax", "hsm"):
+        began = time.perf_counter()
+        model, perplexity = _untrained(args, f"head.name={head}", *args.keys * (head == "hsm"))
+        built, valid = time.perf_counter(), perplexity("valid")
+        scoring, test = time.perf_counter(), perplexity("test")
+        scored, sampled = time.perf_counter() - scoring, median_seconds(partial(_sample, model), 5, _CPU) / _SAMPLED
+        print(f"{head}: built in {built - began:.0f} s, valid {valid:.2f}, test {test:.2f} scored in {scored:.1f} s")
+        print(f"  sampling takes {1000 * sampled:.1f} ms a token")
+
+
+@torch.inference_mode()
+def _sample(model: LanguageModel, turn: int) -> None:
+    ids, state = torch.zeros(1, 1, dtype=torch.int64), tuple[torch.Tensor, ...]()
+    for _ in range(_SAMPLED):
+        hidden, state = model(ids, state)
+        ids = model.head.sample(hidden)
+
+
+def main() -> None:
+    tasks = {task.__name__: task for task in (start, tune, step, tree)}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.finetune", description=__doc__)
+    parser.add_argument("task", choices=tasks)
+    parser.add_argument("model", help="a Hub name or a folder; for step also 'gemma', the shape of Gemma 3 270M")
+    parser.add_argument("keys", nargs="*", metavar="key=value", help="for lmtrain's run")
+    parser.add_argument("--only", nargs="+", choices=_ENTRIES, default=_ENTRIES)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--bf16", action="store_true", help="tune and step: both sides train in mixed precision")
+    parser.add_argument("--lr", type=float, default=2e-4)
+    parser.add_argument("--out", type=Path, default=Path("runs/finetune-texts"))
+    args = parser.parse_args()
+    args.parts = texts.write_parts(args.out)
+    print(describe_machine(_CPU))
+    tasks[args.task](args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Perplexity against seconds, beside tuned peers: `python -m benchmarks.race`."""

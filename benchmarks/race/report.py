@@ -1,0 +1,51 @@
+"""The races' table and plot."""
+
+import statistics
+from itertools import cycle
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from benchmarks.race.entries import RACES
+from benchmarks.race.runners import Result
+from lmtrain.cli.compare.report import FORMATS
+
+Results = dict[str, dict[str, list[Result]]]  # by race and entry, with one for each seed
+
+
+def _mean(values: list[float], digits: int) -> str:
+    spread = f" ± {statistics.stdev(values):.{digits}f}" if values[1:] else ""
+    return f"{statistics.fmean(values):.{digits}f}{spread}"
+
+
+def table(results: Results) -> str:
+    rows = [["Race", "Entry", "Seeds", "Validation", "Test", "Seconds"]]
+    for race, entries in results.items():
+        for name, seeds in entries.items():
+            test = "" if seeds[0].test_ppl is None else f"{seeds[0].test_ppl:.2f}"
+            valid, seconds = _mean([each.ppl for each in seeds], 2), _mean([each.seconds for each in seeds], 0)
+            rows.append([race, name, str(len(seeds)), valid, test, seconds])
+    return FORMATS["markdown"](rows, 2)
+
+
+def plot(results: Results, path: Path) -> None:
+    """A panel for each race, and a line for each seed. Peers are grey."""
+    columns = min(2, len(results))
+    rows = -(-len(results) // columns)
+    figure = Figure(figsize=(4.8 * columns, 3.1 * rows), layout="constrained")
+    for place, (race, entries) in enumerate(results.items(), 1):
+        axes = figure.add_subplot(rows, columns, place, xlabel="seconds from raw text", ylabel="validation perplexity")
+        colors = {True: cycle(("0.25", "0.6")), False: cycle(("C0", "C1", "C2"))}
+        for name, seeds in entries.items():
+            color = next(colors[RACES[race].entries[name].is_peer])
+            for seed, result in enumerate(seeds):
+                label = name if seed == 0 else None
+                axes.plot(*zip(*result.curve, strict=True), "o-", color=color, markersize=2.5, linewidth=1, label=label)
+        axes.set_title(RACES[race].title, loc="left", fontsize=10)
+        axes.set_xlim(left=0)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        axes.legend(fontsize=8, frameon=False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "lmtrain"}):  # a small file that repeats
+        figure.savefig(path, metadata={"Date": None, "Creator": None})

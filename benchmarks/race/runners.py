@@ -1,0 +1,82 @@
+"""Whole commands under a wall clock, each from raw text and an empty cache."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from lmtrain.config.loader import load_config
+from lmtrain.runtime.errors import TrainingError
+from lmtrain.runtime.files import open_bytes
+
+Curve = list[tuple[float, float]]  # (seconds since the command started, validation perplexity)
+
+# torch's adaptive softmax is a head like any other, so it shares the encoder, the data and the optimizer.
+_WITH_PEER = "import sys, benchmarks.torch_adaptive, lmtrain.cli; sys.exit(lmtrain.cli.main())"
+
+
+@dataclass
+class Result:
+    curve: Curve
+    seconds: float  # until the process ended, so with saving
+    test_ppl: float | None
+
+    @property
+    def ppl(self) -> float:
+        return min(ppl for _, ppl in self.curve)
+
+
+def _timed(command: Sequence[str], cwd: Path, perplexity_in: Callable[[str], float | None]) -> tuple[Curve, float]:
+    curve, last, start = [], "", time.perf_counter()
+    with subprocess.Popen(command, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
+        for last in job.stdout or ():
+            if (ppl := perplexity_in(last)) is not None:
+                curve.append((time.perf_counter() - start, ppl))
+    if job.returncode or not curve:
+        raise TrainingError(f"`{' '.join(command)}` ended with status {job.returncode}: {last.strip()}")
+    return curve, time.perf_counter() - start
+
+
+def _lmtrain_perplexity(line: str) -> float | None:
+    found = re.search(r"validation perplexity ([\d,.]+)", line)
+    return float(found[1].replace(",", "")) if found else None
+
+
+def run_lmtrain(keys: Sequence[str], seed: int, folder: Path, *, test: bool, checkout: Path | None = None) -> Result:
+    """`keys` start with the config's name. With a `checkout`, that release runs in place of this one."""
+    program = [sys.executable, *(["-m", "lmtrain"] if checkout else ["-c", _WITH_PEER])]
+    cwd, run = checkout or Path(__file__).parents[2], folder / "run"  # Python looks for lmtrain there first
+    places = [f"run.dir={run}", f"run.seed={seed}", f"data.cache_dir={folder / 'cache'}", "wandb.mode=disabled"]
+    data = load_config(keys[0], [key for key in keys[1:] if key.startswith("data.")]).data
+    places += [f"data.{split}={json.dumps(getattr(data, split))}" for split in ("train", "valid", "test")]
+    curve, seconds = _timed([*program, "fit", "--config", *keys, *places], cwd, _lmtrain_perplexity)
+    if not test:
+        return Result(curve, seconds, None)
+    scored = subprocess.check_output([*program, "eval", run / "best.ckpt", "--split", "test", "--json"], cwd=cwd)
+    return Result(curve, seconds, json.loads(scored)["ppl"])
+
+
+def _rnnlm_perplexity(line: str) -> float | None:
+    found = re.search(r"entropy \(bits\) valid: +([\d.]+) +elapsed", line)
+    return 2 ** float(found[1]) if found else None
+
+
+def run_faster_rnnlm(keys: Sequence[str], seed: int, folder: Path, *, test: bool, program: Path) -> Result:
+    """`keys` are a config, for its text, and the program's flags. Unpacking the text is off the clock."""
+    data = load_config(keys[0]).data
+    for split in ("train", "valid", "test"):
+        with open_bytes(Path(getattr(data, split)[0])) as packed, (folder / split).open("wb") as plain:
+            shutil.copyfileobj(packed, plain)
+    model, threads = [str(program), "-rnnlm", "model"], str(len(os.sched_getaffinity(0)))
+    flags = ["-train", "train", "-valid", "valid", "-seed", str(seed), "-threads", threads, *keys[1:]]
+    curve, seconds = _timed([*model, *flags], folder, _rnnlm_perplexity)
+    if not test:
+        return Result(curve, seconds, None)
+    report = subprocess.run([*model, "-test", "test"], cwd=folder, capture_output=True, text=True, check=True).stderr
+    return Result(curve, seconds, 2 ** float(re.findall(r"Test entropy ([\d.]+)", report)[-1]))

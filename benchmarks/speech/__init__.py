@@ -1,0 +1,1 @@
+"""Speech recognition on synthetic speech: `python -m benchmarks.speech`."""

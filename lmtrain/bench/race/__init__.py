@@ -1,1 +1,0 @@
-"""Perplexity against seconds, beside tuned peers: `python -m lmtrain.bench.race`."""

@@ -1,1 +1,0 @@
-"""Speech recognition on synthetic speech: `python -m lmtrain.bench.speech`."""

@@ -1,0 +1,102 @@
+"""Checks of the devices, their collectives and the kernels."""
+
+import copy
+import importlib.util
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from lmtrain.config.schema import TrainerConfig
+from lmtrain.heads import build_head
+from lmtrain.heads.base import Head
+from lmtrain.optim import RowAdam
+from lmtrain.runtime import ranks
+from lmtrain.runtime.errors import InputError
+from lmtrain.training.precision import has_fast_bf16
+
+ADVICE = "If this is a Triton kernel, leave LMTRAIN_TRITON unset. Otherwise try another node, driver or build of torch"
+
+_WORDS, _DIM, _TOKENS, _TOLERANCE = 300, 24, 16, 1e-3
+_HEADS: dict[str, tuple[str, dict[str, Any]]] = {
+    "binary tree": ("hsm", {}),
+    "class tree": ("hsm", {"tree": "frequency_classes", "maxent_order": 3}),
+    "softmax": ("softmax", {}),
+}
+
+
+def check_device(options: TrainerConfig, device: torch.device) -> str:
+    needs_compiler = options.compile or (device.type == "cuda" and os.environ.get("LMTRAIN_TRITON") == "1")
+    if needs_compiler and not any(map(shutil.which, (os.environ.get("CC", "cc"), "gcc", "clang"))):
+        raise InputError("Triton and torch.compile need a C compiler: install gcc and g++, or set CC")
+    if options.precision.startswith("bf16") and not has_fast_bf16(device):
+        return f"{_described(options, device)}. It has no bf16 instructions, so trainer.precision=auto is faster"
+    return _described(options, device)
+
+
+def _described(options: TrainerConfig, device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"a CPU with {torch.get_num_threads()} thread(s) for each rank, torch {torch.__version__}"
+    free, total = (round(size / 2**30) for size in torch.cuda.mem_get_info(device))
+    unused = torch.cuda.device_count() - options.devices
+    spare = f". {unused} GPU(s) would be idle: raise trainer.devices" if unused else ""
+    return f"{torch.cuda.get_device_name(device)} with {free} of {total} GiB free, torch {torch.__version__}{spare}"
+
+
+def check_collectives(device: torch.device) -> str:
+    """Each one that training uses, on values whose results are known."""
+    rank, world = ranks.place()
+    if world == 1:
+        return "one process needs none"
+    everyone, own = torch.arange(world, device=device), torch.tensor([rank], device=device)
+    total, first = own.clone(), own + 1
+    dist.all_reduce(total)
+    dist.broadcast(first, 0)
+    uneven = ranks.all_to_all(own.repeat(world * (world + 1) // 2), range(1, world + 1), [rank + 1] * world)
+    results = {
+        "all_reduce": total.item() == everyone.sum().item(),
+        "broadcast": first.item() == 1,
+        "all_gather": torch.equal(ranks.all_gather(own)[:, 0], everyone),
+        "all_to_all": torch.equal(uneven, everyone.repeat_interleave(rank + 1)),
+    }
+    if wrong := [name for name, is_right in results.items() if not is_right]:
+        raise RuntimeError(f"{', '.join(wrong)} gave wrong values")
+    return f"{', '.join(results)} between {world} ranks over {dist.get_backend()}"
+
+
+def checks(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
+    has_triton = importlib.util.find_spec("triton") and (device.type == "cuda" or os.environ.get("TRITON_INTERPRET"))
+    for label, (name, options) in _HEADS.items():
+        yield label, partial(_compare, name, options, device, "0")
+        if has_triton and name == "hsm":
+            yield f"{label}, Triton", partial(_compare, name, options, device, "1")
+
+
+def _compare(name: str, options: dict[str, Any], device: torch.device, triton: str) -> str:
+    torch.manual_seed(0)
+    head = build_head(name, _DIM, 1000 / torch.arange(1, _WORDS + 1), **options)
+    for param in head.parameters():
+        param.data += torch.randn_like(param) / 2
+    batch = torch.randn(_TOKENS, _DIM), torch.randint(_WORDS, (_TOKENS,)), torch.randint(_WORDS, (_TOKENS, 2))
+    expected = _step(copy.deepcopy(head).double(), *batch)
+    with patch.dict(os.environ, LMTRAIN_TRITON=triton):
+        found = _step(head.to(device), *(part.to(device) for part in batch))
+    for part, value in found.items():
+        if not (error := float((value.cpu() - expected[part]).abs().max())) < _TOLERANCE:
+            raise RuntimeError(f"the {part} is off by {error:.2g}")
+    return "the loss, its gradient and an update match the reference"
+
+
+def _step(head: Head, hidden: Tensor, target: Tensor, context: Tensor) -> dict[str, Tensor]:
+    hidden = hidden.clone().requires_grad_()
+    (loss := head(hidden, target, context=context, reduction="sum")).backward()
+    RowAdam(head.parameters(), lr=0.1, eps=0.1, max_grad_norm=10).step()
+    updated = torch.cat([param.detach().flatten() for param in head.parameters()])
+    assert hidden.grad is not None
+    return {"loss": loss.detach(), "gradient": hidden.grad, "update": updated}

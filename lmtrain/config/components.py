@@ -1,0 +1,252 @@
+"""The built-in components' names and options. They live apart from the components so that they load without torch."""
+
+from dataclasses import dataclass
+
+from lmtrain.config.options import BandOptions, Options, Registry, option
+from lmtrain.runtime.errors import InputError
+
+_MOST_CLASSES = 4096
+
+TREES = ("huffman", "balanced", "random", "frequency_classes", "learned_classes", "learned_binary")
+UNIGRAM_PROPOSALS = ("unigram", "log_uniform", "uniform")
+
+
+@dataclass
+class InputOptions(Options):
+    pass
+
+
+@dataclass
+class TableOptions(InputOptions):
+    """One embedding for each word, with row-sparse gradients."""
+
+
+@dataclass
+class AdaptiveInputOptions(BandOptions, InputOptions):
+    """Narrower rows for rarer words, projected up. It ties with the adaptive head."""
+
+
+@dataclass
+class FeaturesOptions(InputOptions):
+    """The word's row, plus rows for hashed word n-grams, its character n-grams and its class."""
+
+    word_order: int = option(2, "add word n-grams of up to this order; 1 for none", least=1, below=10)
+    ngram_rows: int | None = option(None, "in their table; else one for 8 training tokens", least=1, below=2**32)
+    character_order: int = option(0, "add character n-grams of 3 up to this many; 0 for none", least=0, below=10)
+    character_rows: int | None = option(None, "in their table; else 2 for each word", least=1, below=2**32)
+    classes: int = option(0, "add a row for the word's class, of this many learned ones; 0 for none", least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.character_order in (1, 2):
+            raise InputError(f"character_order must be 0 or at least 3, not {self.character_order}")
+        if not self.classes <= _MOST_CLASSES or self.classes == 1:
+            raise InputError(f"classes must be 0 or from 2 to {_MOST_CLASSES}, not {self.classes}")
+
+
+INPUTS = Registry(
+    "input",
+    InputOptions,
+    {
+        "table": (TableOptions, "lmtrain.inputs.table:TableInput"),
+        "adaptive": (AdaptiveInputOptions, "lmtrain.inputs.adaptive:AdaptiveInput"),
+        "features": (FeaturesOptions, "lmtrain.inputs.features:FeaturesInput"),
+    },
+)
+
+
+@dataclass
+class EncoderOptions(Options):
+    dim: int = option(256, "width", least=1)
+    dropout: float = option(0.0, "on the embeddings and after each layer", least=0, below=1)
+
+
+@dataclass
+class CbowOptions(EncoderOptions):
+    """The mean of the context words' embeddings."""
+
+    window: int = option(5, "context words (on each side, if two-sided)", least=1)
+    two_sided: bool = option(False, "also read the following words: trains word vectors, and gives no perplexity")
+
+
+@dataclass
+class FeedforwardOptions(EncoderOptions):
+    """A multi-layer perceptron on the preceding words' embeddings."""
+
+    window: int = option(4, "preceding words", least=1)
+    layers: int = option(1, "hidden layers", least=1)
+
+
+@dataclass
+class RecurrentOptions(EncoderOptions):
+    """A recurrent network whose state is carried between batches."""
+
+    layers: int = option(1, "recurrent layers", least=1)
+    projection: int | None = option(None, "width of the embeddings and of the projected output", least=1)
+    skip: bool = option(False, "add the embeddings to the output")
+    weight_drop: float = option(0.0, "dropout on the recurrent weights, drawn once a batch", least=0, below=1)
+    locked_dropout: bool = option(False, "dropout keeps one mask along each sequence")
+    word_dropout: float = option(0.0, "share of the vocabulary whose embeddings a batch loses", least=0, below=1)
+
+
+@dataclass
+class TransformerOptions(EncoderOptions):
+    """A causal transformer with rotary positions. Its context is data.seq_len."""
+
+    layers: int = option(4, "blocks", least=1)
+    heads: int = option(4, "attention heads", least=1)
+    feedforward: int | None = option(None, "width inside each block's perceptron; else 4 × dim", least=1)
+    attention_dropout: float = option(0.0, "on the attention weights", least=0, below=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dim % (2 * self.heads):
+            raise InputError(f"dim ({self.dim}) must be a multiple of twice the number of heads ({self.heads})")
+
+
+@dataclass
+class HfOptions(Options):
+    """The body of a `transformers` causal model. Pretrained, it brings its tokenizer, embeddings and output matrix."""
+
+    model: str | None = option(None, "a Hub name or a folder")
+    pretrained: bool = option(True, "false takes only the architecture, for any vocabulary")
+    context: int | None = option(None, "window outside training; else the model's, up to 2,048", least=2)
+    checkpointing: bool = option(False, "compute each layer again in the backward pass, to save memory")
+    freeze: int = option(0, "how many of the lowest layers stay as they are, with the embeddings", least=0)
+    distil_tokens: int = option(100_000, "tokens on which a new head learns from the pretrained one", least=1)
+
+
+ENCODERS = Registry(
+    "encoder",
+    EncoderOptions,
+    {
+        "cbow": (CbowOptions, "lmtrain.encoders.fixed_window:Cbow"),
+        "feedforward": (FeedforwardOptions, "lmtrain.encoders.fixed_window:Feedforward"),
+        "lstm": (RecurrentOptions, "lmtrain.encoders.recurrent:Lstm"),
+        "gru": (RecurrentOptions, "lmtrain.encoders.recurrent:Gru"),
+        "transformer": (TransformerOptions, "lmtrain.encoders.transformer:Transformer"),
+        "hf": (HfOptions, "lmtrain.model.hf.encoder:HfEncoder"),
+    },
+)
+
+
+@dataclass
+class HeadOptions(Options):
+    sparse: bool = option(True, "row-sparse gradients; false gives dense ones, for a stock optimizer")
+
+
+@dataclass
+class MaxentOptions(HeadOptions):
+    maxent_order: int = option(0, "add hashed n-gram features of up to this order; 0 for none", least=0, below=10)
+    maxent_size: int | None = option(
+        None, "weights in their table; else 8 for each training token", least=1, below=2**34
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.maxent_order == 1:
+            raise InputError("maxent_order must be 0 or at least 2: the biases are the 1-gram features")
+
+
+@dataclass
+class SoftmaxOptions(MaxentOptions):
+    """The full softmax, computed in chunks."""
+
+
+@dataclass
+class HsmOptions(MaxentOptions):
+    """Hierarchical softmax over a word tree."""
+
+    tree: str = option("huffman", f"{', '.join(TREES)}, or a file's path")
+    arity: int = option(2, "children of a node in huffman, balanced and random trees", least=2)
+    tree_width: float = option(1.0, "scales the width of class trees: wider is slower and more accurate", above=0)
+    word_vectors: str | None = option(None, "for learned_binary: a word2vec or GloVe text file to cluster")
+    fused: bool = option(True, "use compiled kernels where they apply; false runs plain torch")
+
+
+@dataclass
+class SampledOptions(MaxentOptions):
+    negatives: int = option(1024, "words drawn for each group", least=1)
+    groups: int = option(1, "parts of the batch that each get their own negatives", least=1)
+    proposal: str = option("unigram", "what negatives are drawn from", choices=(*UNIGRAM_PROPOSALS, "bigram"))
+    power: float = option(0.75, "exponent on the counts in the unigram proposal", least=0)
+    replacement: bool = option(True, "false draws distinct words, and importance sampling adds the batch's targets")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.proposal == "bigram" and not self.replacement:
+            raise InputError("replacement=false needs one distribution for all tokens, so not proposal=bigram")
+
+
+@dataclass
+class ImportanceOptions(SampledOptions):
+    """Sampled softmax with the log q correction."""
+
+
+@dataclass
+class DistributedImportanceOptions(SampledOptions):
+    """Importance sampling with the table sharded across ranks, and negatives shared by all."""
+
+    proposal: str = option("unigram", "what negatives are drawn from", choices=UNIGRAM_PROPOSALS)
+
+
+@dataclass
+class NceOptions(SampledOptions):
+    """Noise-contrastive estimation, whose scores learn to normalise themselves."""
+
+
+@dataclass
+class NegativeSamplingOptions(SampledOptions):
+    """Negative sampling. The proposal is added back to give probabilities."""
+
+    proposal: str = option("unigram", "what negatives are drawn from", choices=UNIGRAM_PROPOSALS)
+
+
+@dataclass
+class RankingOptions(SampledOptions):
+    """A hinge loss on sampled words. Its perplexity is uncalibrated."""
+
+    margin: float = option(1.0, "by how much the target should beat each negative", above=0)
+
+
+@dataclass
+class HybridOptions(HsmOptions, NegativeSamplingOptions):
+    """A tree for frequent words, and negative sampling among the rest."""
+
+    frequent: int | None = option(None, "words in the tree; else those that cover 90% of the tokens", least=1)
+
+
+@dataclass
+class AdaptiveOptions(BandOptions, HeadOptions):
+    """Adaptive softmax: frequent words, then narrower and narrower clusters of rare ones."""
+
+
+@dataclass
+class ShortlistOptions(HeadOptions):
+    """A softmax over frequent words, and an n-gram model for the rest."""
+
+    frequent: int | None = option(None, "words on the list; else those that cover 90%, at most 8192", least=1)
+    ngram: str | None = option(None, "an ARPA or .ngram file; else one is estimated from the training text")
+    order: int = option(3, "of the estimated n-gram model", least=1, below=7)
+    sample_tokens: int = option(30_000_000, "of a longer text, the n-gram sees this many, to bound memory", least=1)
+
+
+HEADS = Registry(
+    "head",
+    HeadOptions,
+    {
+        "softmax": (SoftmaxOptions, "lmtrain.heads.softmax:Softmax"),
+        "hsm": (HsmOptions, "lmtrain.heads.hsm:HierarchicalSoftmax"),
+        "adaptive": (AdaptiveOptions, "lmtrain.heads.adaptive:AdaptiveSoftmax"),
+        "hybrid": (HybridOptions, "lmtrain.heads.hybrid:Hybrid"),
+        "importance": (ImportanceOptions, "lmtrain.heads.importance:ImportanceSampling"),
+        "distributed_importance": (
+            DistributedImportanceOptions,
+            "lmtrain.heads.importance:DistributedImportance",
+        ),
+        "nce": (NceOptions, "lmtrain.heads.logistic:Nce"),
+        "negative_sampling": (NegativeSamplingOptions, "lmtrain.heads.logistic:NegativeSampling"),
+        "ranking": (RankingOptions, "lmtrain.heads.ranking:Ranking"),
+        "shortlist": (ShortlistOptions, "lmtrain.heads.shortlist:Shortlist"),
+    },
+)

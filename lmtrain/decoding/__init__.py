@@ -1,1 +1,0 @@
-"""Trained models in an application: prediction, generation and n-best lists. Private."""

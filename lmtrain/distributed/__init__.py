@@ -1,1 +1,0 @@
-"""The ranks of a run: how they start, and the collectives between them. Private."""

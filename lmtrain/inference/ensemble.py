@@ -1,0 +1,161 @@
+"""Saved models, alone or mixed, and the texts on which they are evaluated."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from lmtrain.config.data import DataConfig
+from lmtrain.data.cache import encode_text, prepare
+from lmtrain.data.formats import named_format
+from lmtrain.data.held_out import shares_a_file
+from lmtrain.data.rows import TODAY
+from lmtrain.data.sources import LocalFiles, find_files, split_source
+from lmtrain.data.token_files import Text
+from lmtrain.inference.evaluate import BATCH_SIZE, RUN_UP, SEGMENT, Segments, evaluate
+from lmtrain.inference.evaluation import Evaluation, Tally
+from lmtrain.inference.scorers import Mixture, Network, Ngram, Scorer, open_scorer
+from lmtrain.runtime.console import say
+from lmtrain.runtime.errors import InputError
+from lmtrain.stats.ngram.files import read_ngram
+from lmtrain.storage.checkpoint import Checkpoint, checkpoints_in
+
+_SPLIT_NAMES = {"valid": "validation", "test": "test"}
+
+
+def split_text(checkpoint: Checkpoint, split: str, data: DataConfig | None = None) -> Text:
+    """As the run knew it, if it depends on the training text. A held-out split that isn't one is refused."""
+    data, vocabulary = data or checkpoint.config.data, checkpoint.vocabulary
+    if not (data.train or data.dataset):
+        raise InputError(f"{checkpoint.path} is an export, which names no text: give a file with --data")
+    if split == "test" or (split == "valid" and data.valid):
+        if not vocabulary.rules.parts_files and shares_a_file(data, split):
+            raise _leak(checkpoint.path, split)
+        return encode_text(split_source(checkpoint.origin.pinned(data), split, vocabulary.rules), vocabulary, data.mode)
+    config = checkpoint.config  # it knows what was held out
+    prepared = prepare(config.data, config._vocabulary, vocabulary, checkpoint.origin.commit)
+    shards = len(prepared.source(config.data, "train").shards()) if config.data.streaming else None
+    if prepared.run_fingerprint(shards) != checkpoint.training["text"]:
+        raise InputError(
+            f"the text of {checkpoint.path} has changed since it was trained, so what was held out is unknown. "
+            "Restore it, or name a file with --data or --valid"
+        )
+    if split == "valid" and prepared.leaks:
+        raise _leak(checkpoint.path, split)
+    return getattr(prepared, split)
+
+
+def _leak(model: object, split: str, advice: str = "") -> InputError:
+    return InputError(
+        f"{model} was trained on the {_SPLIT_NAMES[split]} text, so a perplexity or a weight from it would be wrong. "
+        f"Name unseen text with --data, and give a mixture --valid or --weights. {advice}".rstrip()
+    )
+
+
+class Ensemble:
+    """One or more models. The first network supplies the words, the splits and the way in which text is read."""
+
+    def __init__(
+        self,
+        models: Sequence[str],
+        ngrams: Sequence[str],
+        reading: dict[str, str],
+        device: str | torch.device | None = None,
+    ) -> None:
+        """`reading` overrides the `data` keys that say how files are read."""
+        self.names = [*models, *ngrams]
+        self.models = [open_scorer(name, device) for name in models]
+        self.models += [Ngram(read_ngram(name, say)) for name in ngrams]
+        self.networks = [model for model in self.models if isinstance(model, Network)]
+        data = self.networks[0].checkpoint.config.data if self.networks else DataConfig()
+        self._data, self._format = replace(data, **reading), reading.get("format")  # type: ignore[arg-type]
+        self.scorer: Scorer = Mixture.of(self.models, self.names) if self.models[1:] else self.models[0]
+
+    def weigh(
+        self, weights: Sequence[float] | None, file: str | None, *, by_row: bool, named: str = "--weights"
+    ) -> None:
+        """Takes the mixture's weights, or fits them on `file` or the validation split."""
+        if weights is not None and len(weights) != len(self.names):
+            raise InputError(f"{named} has {len(weights)} numbers for {len(self.names)} model(s)")
+        if weights is not None and not (min(weights) >= 0 and 0 < sum(weights) < np.inf):
+            raise InputError(f"{named} must be finite, not negative, and not all zero")
+        if not isinstance(self.scorer, Mixture):
+            return
+        if weights is not None:
+            self.scorer.weights, origin = np.array(weights) / sum(weights), "as given"
+        elif file or self._data.train or self._data.dataset:
+            self.scorer.fit(text := self.text(file, "valid"), by_row=by_row)
+            origin = f"fitted on {file or 'the validation text'}"
+            origin += ", which favours the model that was trained on it" if self.scorer.has_learned(text) else ""
+        else:
+            origin = "equal, since no run names a validation text: see " + named
+        shares = ", ".join(f"{name} {weight:.4f}" for name, weight in zip(self.names, self.scorer.weights, strict=True))
+        say(f"weights ({origin}): {shares}")
+
+    def text(self, file: str | None, split: str) -> Text:
+        if file is not None:
+            paths, data, vocabulary = find_files([file], "the text"), self._data, self.scorer.vocabulary
+            rules = replace(TODAY, markers=vocabulary.splitting.markers)
+            source = LocalFiles(paths, data.column, data.encoding, self._format_of(paths[0]), rules)
+            return encode_text(source, vocabulary, data.mode)
+        if not self.networks:
+            raise InputError("an n-gram model names no text: give a file with --data")
+        text = split_text(self.networks[0].checkpoint, split, self._data)
+        if split != "train":
+            self._require_unseen(text, split)
+        return text
+
+    def _require_unseen(self, text: Text, split: str) -> None:
+        members = self.scorer.members if isinstance(self.scorer, Mixture) else [self.scorer]
+        for name, model, member in zip(self.names, self.models, members, strict=True):
+            if member.has_learned(text):
+                config = shlex.quote(str(self.networks[0].checkpoint.path.with_name("config.yaml")))
+                advice = f"`lmtrain ngram --config {config} --out FILE` learns from only what the run trained on"
+                raise _leak(name, split, advice if isinstance(model, Ngram) else "")
+
+    def _format_of(self, path: Path) -> str | None:
+        """The run's own `data.format` applies only where the suffix doesn't say."""
+        return self._format or (None if named_format(path) else self._data.format)
+
+    @property
+    def column(self) -> str:
+        return self._data.column
+
+    def cut_into(self, context: int | None, stride: int | None) -> None:
+        if context is None and stride is None:
+            return
+        if not self.networks or any(each.checkpoint.config.data.mode != "continuous" for each in self.networks):
+            raise InputError("--context and --stride are for networks of data.mode=continuous. Others score whole rows")
+        for network in self.networks:
+            network.segments = Segments(RUN_UP if context is None else context, stride or SEGMENT)
+
+    def evaluate(self, text: Text, batch_size: int, ranked: bool, last: bool = False) -> Evaluation:
+        return replace(self._evaluated(text, batch_size, ranked, last), trained_on=self.scorer.has_learned(text))
+
+    def _evaluated(self, text: Text, batch_size: int, ranked: bool, last: bool) -> Evaluation:
+        if isinstance(self.scorer, Network):
+            model, segments = self.scorer.model, self.scorer.segments
+            return evaluate(
+                model, text, self._data.mode, batch_size=batch_size, ranked=ranked, segments=segments, last=last
+            )
+        if ranked or last:
+            raise InputError(
+                f"{'--ranks' if ranked else '--last'} is for a single network, not for n-gram models or mixtures"
+            )
+        for network in self.networks:
+            network.batch_size = batch_size
+        tally = Tally(text, self.scorer.vocabulary.counts)
+        tally.add(np.arange(len(text)), self.scorer.log_probs(text, by_row=False), {})
+        result = tally.result(True, all(network.model.head.calibrated for network in self.networks))
+        return replace(result, weights=self.scorer.weights.tolist() if isinstance(self.scorer, Mixture) else [])
+
+
+def best_on_test(folder: Path) -> float | None:
+    """The test perplexity of the checkpoint that is best on the validation text. None if the run has none yet."""
+    if not ((folder / "best.ckpt").exists() or checkpoints_in(folder)):
+        return None
+    ensemble = Ensemble([str(folder)], [], {})
+    return ensemble.evaluate(ensemble.text(None, "test"), BATCH_SIZE, ranked=False).to_dict().get("ppl")

@@ -1,0 +1,196 @@
+"""Scoring words after histories, where a word may be several tokens.
+
+A history's last token enters the encoder only once something is scored after it. So a hypothesis that a search prunes
+costs its word's path, and no step of the encoder.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, lru_cache, partial
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from lmtrain.data.vocabulary import UNKNOWN
+from lmtrain.inference.lines import UnknownPolicy
+from lmtrain.inference.scorers import Scorer
+from lmtrain.inference.steppers import Memory, stepper_for
+from lmtrain.runtime.errors import InputError
+
+Spelling = tuple[int, ...]
+
+_KEPT_SPELLINGS = 1 << 18
+_BATCH = 1024  # histories in one call of the model
+_ANY_POLICY = UnknownPolicy("unk")  # for tokens that are known
+
+
+class History:
+    """`held` is a memory, and the token that it has yet to read or else -1. One attribute, so threads see no half."""
+
+    __slots__ = ("held",)
+
+    def __init__(self, memory: Memory, token: int = -1) -> None:
+        self.held = memory, token
+
+    def after(self, token: int) -> "History":
+        """Only for a history after which something was scored."""
+        return self if token < 0 else History(self.held[0], token)
+
+
+class Scored(NamedTuple):
+    """For M words. The history after word m is `before[m].after(last[m])`."""
+
+    log_probs: np.ndarray
+    before: np.ndarray  # the history before each word's last token
+    last: np.ndarray  # that token, or -1 for a word without any
+
+
+class _SoleTokens(dict[str, int]):
+    """Each word's id where it is one known token, and otherwise a negative number."""
+
+    def __init__(self, spell: Callable[[str], Spelling]) -> None:
+        self._spell = spell
+
+    def __missing__(self, word: str) -> int:
+        if len(self) >= _KEPT_SPELLINGS:
+            self.clear()
+        spelling = self._spell(word)
+        self[word] = token = spelling[0] if len(spelling) == 1 and spelling[0] < UNKNOWN else -1
+        return token
+
+
+class WordScorer:
+    def __init__(self, scorer: Scorer) -> None:
+        self.stepper, self._vocabulary = stepper_for(scorer), scorer.vocabulary
+        self.end: Spelling = (scorer.vocabulary.eos,)
+        self.spell = lru_cache(_KEPT_SPELLINGS)(self._spell)
+        self._sole_tokens = [_SoleTokens(partial(self._spell, is_first=is_first)) for is_first in (False, True)]
+
+    @cached_property
+    def start(self) -> History:
+        return History(*self.stepper.read([self.end]))
+
+    def knows(self, word: str) -> bool:
+        return all(token < UNKNOWN for token in self.spell(word, True))
+
+    def memories(self, histories: Sequence[History]) -> list[Memory]:
+        behind = [(each, *held) for each in dict.fromkeys(histories) if (held := each.held)[1] >= 0]
+        for first in range(0, len(behind), _BATCH):
+            waiting, memories, tokens = zip(*behind[first : first + _BATCH], strict=True)
+            for history, memory in zip(waiting, self.stepper.advance(memories, np.array(tokens)), strict=True):
+                history.held = memory, -1
+        return [history.held[0] for history in histories]
+
+    def score_word(self, history: History, is_first: bool, word: str, policy: UnknownPolicy) -> tuple[float, History]:
+        """`score_words` for a search that asks for one word at a time."""
+        if (token := self._sole_tokens[is_first][word]) >= 0:
+            [log_prob] = self.stepper.log_probs(self.memories([history]), np.zeros(1, np.int64), np.array([token]))
+            return float(log_prob), history.after(token)
+        [log_prob], [before], [last] = self.score_words([history], [is_first], [[word]], policy)
+        return float(log_prob), before.after(int(last))
+
+    def score_words(
+        self,
+        histories: Sequence[History],
+        are_first: Sequence[bool],
+        lists: Sequence[Sequence[str]],
+        policy: UnknownPolicy,
+    ) -> Scored:
+        """Each history has its own list of words."""
+        owner, pairs = np.arange(len(lists)).repeat([*map(len, lists)]), [*zip(are_first, lists, strict=True)]
+        tokens = (map(self._sole_tokens[is_first].__getitem__, words) for is_first, words in pairs)
+        ids = np.fromiter(chain.from_iterable(tokens), np.int64, len(owner))
+        if len(ids) and ids.min() >= 0:
+            return Scored(self._log_probs(histories, owner, ids), np.fromiter(histories, object)[owner], ids)
+        spellings = [self.spell(word, is_first) for is_first, words in pairs for word in words]
+        return self.score(histories, owner, spellings, policy)
+
+    def score_ends(self, histories: Sequence[History]) -> np.ndarray:
+        """The log-probability that the sentence ends after each history."""
+        return self.score(histories, np.arange(len(histories)), [self.end] * len(histories), _ANY_POLICY).log_probs
+
+    def score(
+        self, histories: Sequence[History], owner: np.ndarray, spellings: Sequence[Spelling], policy: UnknownPolicy
+    ) -> Scored:
+        """Word m follows `histories[owner[m]]`. `owner` ascends."""
+        lengths = np.fromiter(map(len, spellings), np.int64, len(spellings))
+        tokens, places = np.fromiter(chain.from_iterable(spellings), np.int64), lengths.cumsum() - lengths
+        result = Scored(np.zeros(len(owner)), np.fromiter(histories, object)[owner], np.full(len(owner), -1))
+        words = np.flatnonzero(lengths)
+        owner, depth = owner[words], 0
+        while len(words):
+            given = tokens[places[words] + depth]
+            ids = np.where(unknown := given >= UNKNOWN, self._vocabulary.unk or 0, given)
+            log_probs = self._log_probs(histories, owner, ids)
+            log_probs[unknown] = policy.scores(log_probs[unknown], given[unknown])
+            result.log_probs[words] += log_probs
+            result.last[words], depth = ids, depth + 1
+            if not (longer := lengths[words] > depth).any():
+                break
+            # Words that start alike share the steps of their first tokens.
+            steps, owner = np.unique(np.stack([owner[longer], ids[longer]], 1), axis=0, return_inverse=True)
+            histories, order = [histories[place].after(token) for place, token in steps.tolist()], owner.argsort()
+            words, owner = words[longer][order], owner[order]
+            result.before[words] = np.fromiter(histories, object)[owner]
+        return result
+
+    def _log_probs(self, histories: Sequence[History], owner: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        is_new = np.concatenate([[True], owner[1:] != owner[:-1]])
+        memories, owner = self.memories([histories[place] for place in owner[is_new].tolist()]), is_new.cumsum() - 1
+        if len(memories) <= _BATCH:
+            return self.stepper.log_probs(memories, owner, ids)
+        firsts = range(0, len(memories), _BATCH)
+        parts = zip(firsts, *(np.split(each, owner.searchsorted(firsts[1:])) for each in (owner, ids)), strict=True)
+        return np.concatenate([self.stepper.log_probs(memories[i : i + _BATCH], o - i, t) for i, o, t in parts])
+
+    def _spell(self, word: str, is_first: bool) -> Spelling:
+        """The tokens that the word adds to a line. Those of subwords and characters hold the space before it."""
+        if not isinstance(word, str):
+            raise InputError(f"a word must be a string, not {word!r}")
+        if is_first or not word:
+            return self._encoded(word)
+        lead, whole = self._encoded("a"), self._encoded(f"a {word}")
+        return whole[len(lead) :] if whole[: len(lead)] == lead else self._encoded(f" {word}")
+
+    def _encoded(self, text: str) -> Spelling:
+        """Unknown tokens are UNKNOWN or more."""
+        return tuple(self._vocabulary.encode_block([text], are_whole=False).ids[:-1].tolist())
+
+
+class Hypothesis(NamedTuple):
+    words: tuple[str, ...]
+    history: History
+
+
+class State:
+    """A batch of hypotheses, each with its own history. It is a value: no call changes it. `a + b` joins two."""
+
+    __slots__ = ("_hypotheses", "_owner")
+
+    def __init__(self, owner: object, hypotheses: Iterable[Hypothesis]) -> None:
+        self._owner, self._hypotheses = owner, tuple(hypotheses)
+
+    def __len__(self) -> int:
+        return len(self._hypotheses)
+
+    def __add__(self, other: "State") -> "State":
+        return State(self._owner, self._hypotheses + hypotheses_of(other, self._owner))
+
+    def select(self, indices: Iterable[int]) -> "State":
+        """The hypotheses at `indices`, which may repeat. Nothing is copied."""
+        try:
+            return State(self._owner, [self._hypotheses[index] for index in indices])
+        except IndexError:
+            raise InputError(f"an index is out of range: the state has {len(self)} hypotheses") from None
+
+    def keys(self, n: int | None = None) -> list[tuple[str, ...]]:
+        """Each hypothesis's last `n` words, or all of them. A search recombines hypotheses with equal keys."""
+        if n is not None and n < 0:
+            raise InputError(f"n can't be negative, but is {n}")
+        return [words if n is None else words[max(0, len(words) - n) :] for words, _ in self._hypotheses]
+
+
+def hypotheses_of(state: State, owner: object) -> tuple[Hypothesis, ...]:
+    if not isinstance(state, State) or state._owner is not owner:
+        raise InputError("expected a state from this model's `start` or `advance`")
+    return state._hypotheses

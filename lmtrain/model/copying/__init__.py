@@ -1,1 +1,0 @@
-"""Copying recent words, on top of any head. Private: `head.copy_window` turns it on."""

@@ -1,0 +1,1 @@
+"""`transformers` models as lmtrain's encoder, input and head."""

@@ -1,0 +1,117 @@
+"""A `LanguageModel` around the body of a `transformers` model."""
+
+import os
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+from torch import Tensor, nn
+
+from lmtrain.config.components import HfOptions
+from lmtrain.config.schema import Architecture
+from lmtrain.data.tokenizer_settings import start_id
+from lmtrain.heads.softmax import FlatHead
+from lmtrain.inputs.table import RowStart, TableInput
+from lmtrain.model import LanguageModel
+from lmtrain.model.hf import loading
+from lmtrain.model.hf.distillation import Teacher, start_head
+from lmtrain.model.hf.encoder import HfEncoder
+from lmtrain.runtime.errors import InputError
+from lmtrain.sparse.table import Table
+from lmtrain.stats.corpus import Corpus
+
+#: Heads whose distribution is the softmax of the model's own logits.
+NATIVE_HEADS = ("softmax", "importance", "distributed_importance")
+_SMOOTHING = 0.1  # of the tokens
+
+
+def is_native(architecture: Architecture) -> bool:
+    return architecture.head.name in NATIVE_HEADS and architecture.input.name == "table"
+
+
+def smoothed(counts: np.ndarray) -> np.ndarray:
+    """A pretrained model gives mass to pieces that the text lacks. Unless they are drawn as negatives, it drifts."""
+    return counts + _SMOOTHING * max(counts.sum(), 1) / len(counts)
+
+
+def new_model(architecture: Architecture, corpus: Corpus) -> LanguageModel:
+    options: HfOptions = architecture.encoder.options
+    original = _original(architecture, corpus)
+    embedding, output = original.get_input_embeddings(), original.get_output_embeddings()
+    files = loading.companion_files(options.model or "") if options.pretrained else {}
+    encoder = HfEncoder.of(options, architecture.seq_len, original, files)
+    encoder.blueprint.start = _row_start(options, corpus)
+    if is_native(architecture):
+        is_tied = output.weight is embedding.weight
+        if architecture.tie and options.pretrained and not is_tied:
+            raise InputError(f"{options.model} has an output matrix of its own, which head.tie would throw away")
+        encoder.blueprint.config["tie_word_embeddings"] = is_tied or architecture.tie
+        counts = smoothed(corpus.counts) if options.pretrained else corpus.counts
+        model = _assembled(architecture, replace(corpus, counts=counts), encoder)
+        _take_output(model, output)
+    elif options.pretrained:
+        model = _assembled(architecture, replace(corpus, restoring=True), encoder)
+        start_head(model, architecture, corpus, Teacher(encoder, embedding.weight, output))
+    else:
+        return _assembled(architecture, corpus, encoder)
+    _fill(cast(Table, model.embedding), embedding.weight)
+    return model
+
+
+def restored_model(architecture: Architecture, corpus: Corpus, blueprint: Tensor) -> LanguageModel:
+    encoder = HfEncoder.restored(architecture.encoder.options, architecture.seq_len, blueprint)
+    return _assembled(architecture, corpus, encoder)
+
+
+def _original(architecture: Architecture, corpus: Corpus) -> Any:
+    options, words = architecture.encoder.options, len(corpus.counts)
+    config = loading.checked_config(options, architecture.seq_len)
+    if not options.pretrained:
+        config.vocab_size, config.pad_token_id = words, None
+        config.bos_token_id = config.eos_token_id = corpus.eos
+        return loading.random_model(config)
+    if architecture.input.name != "table":
+        raise InputError(f"{options.model} brings its own embeddings, so input.name must be table")
+    model = loading.pretrained_model(options.model, config)
+    if (rows := len(model.get_input_embeddings().weight)) != words:
+        raise InputError(f"{options.model} has {rows:,} embeddings, but the vocabulary has {words:,} pieces")
+    return model
+
+
+def _row_start(options: HfOptions, corpus: Corpus) -> RowStart | None:
+    if not options.pretrained or corpus.eos is None:
+        return None
+    bos = start_id(os.path.expanduser(options.model or ""), corpus.words or ())
+    return None if bos is None or bos == corpus.eos else RowStart(corpus.eos, bos, corpus.eos_parts_rows)
+
+
+def _assembled(architecture: Architecture, corpus: Corpus, encoder: HfEncoder) -> LanguageModel:
+    """With all that a state_dict doesn't hold: the tying, the cap, the start token, and what stays frozen."""
+    blueprint, native = encoder.blueprint, is_native(architecture)
+    if native:
+        architecture = architecture._replace(tie=blueprint.config["tie_word_embeddings"])
+    model = LanguageModel(architecture, corpus, encoder)
+    if blueprint.start:
+        cast(TableInput, model.embedding).start_rows_with(blueprint.start)
+    if native:
+        head = cast(FlatHead, model.head)
+        if blueprint.form.cap and head.table.is_sharded:
+            raise InputError(f"{encoder.options.model} caps its logits, which a sharded head can't: use importance")
+        head._cap = blueprint.form.cap
+        head.table.bias.requires_grad_(blueprint.has_bias)
+    if encoder.options.freeze:
+        model.embedding.requires_grad_(False)
+        if not any(param.requires_grad for param in model.parameters()):
+            raise InputError(f"encoder.freeze={encoder.options.freeze} leaves nothing to train: the head is tied")
+    return model
+
+
+def _take_output(model: LanguageModel, output: nn.Linear) -> None:
+    encoder, table = cast(HfEncoder, model.encoder), cast(FlatHead, model.head).table
+    encoder.scale.fill_(scale := encoder.blueprint.form.logit_scale)
+    _fill(table, output.weight)
+    table.bias.data[:] = 0 if output.bias is None else scale * output.bias.detach()[table.place.owned_rows()]
+
+
+def _fill(table: Table, matrix: Tensor) -> None:
+    table.weight.data.copy_(matrix.detach()[table.place.owned_rows()])

@@ -1,0 +1,160 @@
+"""The encoder `hf`. The model's embeddings and output matrix belong to lmtrain's input and head."""
+
+import inspect
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lmtrain.config.components import HfOptions
+from lmtrain.encoders import State
+from lmtrain.encoders.dropout import dropout
+from lmtrain.encoders.windowed import Windowed
+from lmtrain.inputs.table import RowStart
+from lmtrain.model.hf import loading
+from lmtrain.model.hf.form import Form, measure_form, mismatch, probe_ids, probing
+from lmtrain.runtime.files import format_header, parse_stored
+
+BLUEPRINT = "encoder._extra_state"  # its name among a model's weights
+_VERSION = 2  # version 1 has no `start`
+_LONGEST_DEFAULT_CONTEXT = 2048
+
+
+@dataclass
+class Blueprint:
+    """All that rebuilding or exporting the model needs beside its weights, so that neither needs the Hub."""
+
+    config: dict[str, Any]
+    form: Form
+    files: dict[str, str]
+    has_bias: bool
+    caches: bool = True  # whether its past is only keys and values. If not, each step reads the window again
+    start: RowStart | None = None  # None if <eos> also starts a row
+
+    def to_tensor(self) -> Tensor:
+        text = json.dumps(format_header("blueprint", _VERSION) | {"blueprint": asdict(self)})
+        return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+    @classmethod
+    def from_tensor(cls, stored: Tensor) -> "Blueprint":
+        text = stored.cpu().numpy().tobytes().decode()
+        fields = parse_stored(text, "blueprint", _VERSION, "the encoder's description")["blueprint"]
+        start = fields.get("start")
+        return cls(**fields | {"form": Form(*fields["form"]), "start": start and RowStart(*start)})
+
+
+class _Dropout(nn.Dropout):
+    def forward(self, x: Tensor) -> Tensor:
+        return dropout(x, self.p, self.training)
+
+
+class HfEncoder(Windowed):
+    """Its output is (h - shift) · scale, which takes in the model's logit scale, or standardises h for a new head."""
+
+    shift: Tensor
+    scale: Tensor
+
+    def __init__(self, options: HfOptions, seq_len: int, model: Any, blueprint: Blueprint) -> None:
+        """Takes `model` apart."""
+        nn.Module.__init__(self)
+        self.options, self.blueprint, self.dim = options, blueprint, model.get_output_embeddings().in_features
+        self.window = _window(options, seq_len, model.config)
+        if options.checkpointing:
+            if not model.supports_gradient_checkpointing:
+                raise mismatch(model, "it has no gradient checkpointing, so leave encoder.checkpointing out")
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.disable_input_require_grads()
+        model.set_input_embeddings(nn.Identity())
+        self.body = loading.body_of(model).train()
+        # transformers is renaming it, one model at a time.
+        self._cache_argument = (
+            "cache" if "cache" in inspect.signature(self.body.forward).parameters else "past_key_values"
+        )
+        _speed_up(self.body)
+        self._freeze(options.freeze)
+        self.register_buffer("shift", torch.zeros(self.dim))
+        self.register_buffer("scale", torch.ones(self.dim))
+
+    @classmethod
+    def of(cls, options: HfOptions, seq_len: int, model: Any, files: dict[str, str]) -> "HfEncoder":
+        """Refuses a model whose own logits differ from those that come through the encoder."""
+        embedding, output, ids = model.get_input_embeddings(), model.get_output_embeddings(), probe_ids(model)
+        config, form = loading.without_code(json.loads(model.config.to_json_string(False))), measure_form(model)
+        with probing(model):
+            expected, embedded = model(input_ids=ids, use_cache=False).logits, embedding.weight[ids]
+        encoder = cls(options, seq_len, model, Blueprint(config, form, files, output.bias is not None))
+
+        def agrees(hidden: Tensor, positions: slice) -> bool:
+            logits = form.logits(hidden, output.weight, output.bias)
+            return torch.allclose(logits, expected[:, positions], rtol=1e-4, atol=1e-4 * float(expected.abs().max()))
+
+        with probing(encoder):
+            try:
+                is_same = agrees(encoder._encode(embedded[:, :-1]), slice(-1))  # which also shows that it is causal
+            except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+                raise mismatch(model, f"its body doesn't run on embeddings alone ({error})") from error
+            if not is_same:
+                raise mismatch(model, "it is not a causal body between an embedding table and an output matrix")
+            try:
+                cache = encoder._continue(embedded[:, :3], ())[1]
+                encoder.blueprint.caches = agrees(encoder._continue(embedded[:, 3:], cache)[0], slice(3, None))
+            except Exception:  # a model with another kind of past fails in a way of its own
+                encoder.blueprint.caches = False
+        return encoder
+
+    @classmethod
+    def window_for(cls, options: HfOptions, seq_len: int) -> int:
+        return _window(options, seq_len, loading.checked_config(options, seq_len))
+
+    @classmethod
+    def restored(cls, options: HfOptions, seq_len: int, stored: Tensor) -> "HfEncoder":
+        blueprint = Blueprint.from_tensor(stored)
+        return cls(options, seq_len, loading.unfilled_model(loading.stored_config(blueprint.config)), blueprint)
+
+    def get_extra_state(self) -> Tensor:
+        return self.blueprint.to_tensor()
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.blueprint = Blueprint.from_tensor(state)
+
+    def _drop(self, x: Tensor) -> Tensor:
+        return x  # the body has its own dropout
+
+    def _encode(self, x: Tensor) -> Tensor:
+        return self._run(x, use_cache=False)
+
+    def _continue(self, x: Tensor, cache: State) -> tuple[Tensor, State]:
+        if not self.blueprint.caches:
+            return self._encode(x), ()
+        layers = list(zip(cache[::2], cache[1::2], strict=True))
+        past = loading.library().DynamicCache(layers or None)
+        hidden = self._run(x, use_cache=True, **{self._cache_argument: past})
+        return hidden, tuple(part for layer in past.layers for part in (layer.keys, layer.values))
+
+    def _run(self, x: Tensor, **arguments: Any) -> Tensor:
+        hidden = self.body(inputs_embeds=x * self.blueprint.form.embedding_scale, **arguments)[0]
+        return (hidden - self.shift) * self.scale
+
+    def _freeze(self, count: int) -> None:
+        lists = (module for module in self.body.modules() if isinstance(module, nn.ModuleList))
+        blocks = max(lists, key=lambda each: sum(param.numel() for param in each.parameters()), default=nn.ModuleList())
+        lookups = [module for module in self.body.modules() if isinstance(module, nn.Embedding)]
+        for module in () if not count else [self.body] if count >= len(blocks) else [*lookups, *blocks[:count]]:
+            module.requires_grad_(False)
+
+
+def _window(options: HfOptions, seq_len: int, config: Any) -> int:
+    longest = min(loading.positions(config) or _LONGEST_DEFAULT_CONTEXT, _LONGEST_DEFAULT_CONTEXT)
+    return options.context or (max(longest, seq_len) if options.pretrained else seq_len)
+
+
+def _speed_up(body: nn.Module) -> None:
+    """The same functions in fewer passes over memory."""
+    for parent in list(body.modules()):
+        for name, child in parent.named_children():
+            if type(child) is nn.Dropout:
+                setattr(parent, name, _Dropout(child.p))
+            elif type(child) is loading.library().activations.NewGELUActivation:
+                setattr(parent, name, nn.GELU("tanh"))

@@ -1,0 +1,102 @@
+"""The pointer-sentinel mixture (Merity, Xiong, Bradbury and Socher, 2016), and its attention in plain torch.
+
+    p(i) = g · p_head(i) + Σ_{j: x_j = i} a_j,   with (a, g) = softmax(q · k_j + b_distance, sentinel)
+
+j runs over the last W inputs x. The key k_j is made from the states after and before x_j. The first lets a query ask
+for a kind of word. The second lets it ask what followed a state like its own, as a neural cache does (Grave, Joulin
+and Usunier, 2017).
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lmtrain.heads.arguments import IGNORE_INDEX
+
+_OUTSIDE = -1e30  # finite, so that a window without the target still has finite gradients
+_BLOCK = 512  # positions that are scored at once, so that memory is linear in the length
+
+
+_NARROWEST_KEY, _WIDEST_KEY = 16, 128  # an eighth of the model's width, between these
+SENTINEL = 5.0  # with the starting biases, it leaves copying a fifth of the mass or so
+_NEAR = 16  # the starting attention falls as 1 / (_NEAR + distance)
+
+
+class Window(NamedTuple):
+    """For T positions after P earlier ones. Each attends over the last W, its own included."""
+
+    queries: Tensor  # [B, T, K]
+    sentinel: Tensor  # [B, T] the logit of not copying
+    keys: Tensor  # [B, T, K]
+    all_keys: Tensor  # [B, P + T, K] with P < W, and without a gradient
+    ids: Tensor  # [B, P + T] the word that each position holds
+    by_distance: Tensor  # [W] biases, the farthest first
+
+    def last(self) -> "Window":
+        """The window of the last position alone."""
+        size = len(self.by_distance)
+        own = (part[:, -1:] for part in (self.queries, self.sentinel, self.keys))
+        return Window(*own, self.all_keys[:, -size:], self.ids[:, -size:], self.by_distance)  # type: ignore[call-arg]
+
+
+def log_attention(window: Window) -> Tensor:
+    """[B, T, W + 1] over each position's window, the farthest first, and then its sentinel."""
+    places, steps = _places(window), window.keys.shape[1]
+    keys = torch.cat([window.all_keys[:, :-steps], window.keys], 1)
+    past, bands = keys.shape[1] - steps, []
+    for start in range(0, steps, _BLOCK):
+        block = slice(start, start + _BLOCK)
+        first = max(0, past + start + 1 - len(window.by_distance))
+        scores = window.queries[:, block] @ keys[:, first : past + block.stop].mT
+        bands.append(scores.gather(2, (places[block] - first).clamp(min=0).expand(len(scores), -1, -1)))
+    band = (torch.cat(bands, 1) + window.by_distance).masked_fill(places < 0, _OUTSIDE)
+    return torch.cat([band, window.sentinel[..., None]], 2).log_softmax(2)
+
+
+def held_ids(window: Window) -> Tensor:
+    """[B, T, W] the words in each position's window. Places before the text hold 0, and get no attention."""
+    size = len(window.by_distance)
+    return F.pad(window.ids, (size - 1, 0)).unfold(1, size, 1)[:, -window.keys.shape[1] :]
+
+
+def mixed(attention: Tensor, holds_word: Tensor, from_head: Tensor) -> Tensor:
+    """A word's log-probability, from `log_attention`, where the window holds the word, and the head's."""
+    parts = attention[..., :-1].masked_fill(~holds_word, _OUTSIDE), (attention[..., -1] + from_head)[..., None]
+    return torch.cat(parts, -1).logsumexp(-1)
+
+
+def reference_loss(window: Window, target: Tensor, from_head: Tensor) -> tuple[Tensor, Tensor]:
+    """(the summed loss, [B, T] the head's share of each target's probability), given the head's log-probabilities."""
+    attention, counted = log_attention(window), target != IGNORE_INDEX
+    log_prob = mixed(attention, held_ids(window) == target[..., None], from_head)
+    return -(log_prob * counted).sum(), (attention[..., -1] + from_head - log_prob).detach().exp() * counted
+
+
+def _places(window: Window) -> Tensor:
+    """[T, W] where each position's window lies among the P + T. Negative places come before the text."""
+    (_, length), steps, device = window.ids.shape, window.keys.shape[1], window.keys.device
+    last = torch.arange(length - steps, length, device=device)
+    return last[:, None] + torch.arange(1 - len(window.by_distance), 1, device=device)
+
+
+class Pointer(nn.Module):
+    #: The state holds the latest keys, their ids, and what the last hidden state adds to the next key.
+    state_size = 3
+
+    def __init__(self, dim: int, size: int) -> None:
+        super().__init__()
+        self.size, self._width = size, min(max(dim // 8, _NARROWEST_KEY), _WIDEST_KEY)
+        self.projection = nn.Linear(dim, 3 * self._width + 1)
+        self.by_distance = nn.Parameter(-torch.log1p(torch.arange(size).flip(0) / _NEAR))
+
+    def forward(self, hidden: Tensor, ids: Tensor, state: tuple[Tensor, ...]) -> tuple[Window, tuple[Tensor, ...]]:
+        """For the states [B, T, dim] that follow `ids` [B, T]."""
+        queries, own, following, sentinel = self.projection(hidden).to(self.by_distance.dtype).split(self._width, 2)
+        past_keys, past_ids, before = state or (own[:, :0].detach(), ids[:, :0], torch.zeros_like(own[:, :1]))
+        keys = own + torch.cat([before, following[:, :-1]], 1)
+        all_keys, ids = torch.cat([past_keys, keys.detach()], 1), torch.cat([past_ids, ids], 1)
+        window = Window(queries, sentinel[..., 0] + SENTINEL, keys, all_keys, ids, self.by_distance)
+        first = max(0, ids.shape[1] - (self.size - 1))
+        return window, (all_keys[:, first:], ids[:, first:], following[:, -1:])

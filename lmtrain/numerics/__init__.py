@@ -1,1 +1,0 @@
-"""What every kernel builds on: numba's settings, vector loops and matrix products. Private."""

@@ -1,0 +1,198 @@
+"""How kernels are compiled and launched, and the vector loops that they share."""
+
+import math
+import os
+import sys
+from collections.abc import Callable
+from functools import cache, wraps
+from types import FunctionType
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba.core import cgutils, event
+from numba.extending import intrinsic
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Reordering sums lets loops vectorise. The flags that assume finite numbers stay off, so a NaN is still seen.
+_FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
+
+_LEAST_EXPONENT = np.float32(-50)  # far below float32's precision, yet products stay clear of slow denormals
+_LOG2_E, _LN_2 = np.float32(math.log2(math.e)), np.float32(math.log(2))
+_EXP_SERIES = tuple(np.float32(1 / math.factorial(power)) for power in range(6, -1, -1))
+
+wide: Any = np.int64  # a cast in compiled code, where `int` would keep a narrow type
+
+_is_child = False
+
+
+def compiled(function: Function) -> Function:
+    return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
+
+
+def parallel(function: Function) -> Function:
+    """For a function whose `prange` loop hands work to `inner` functions. A forked process gets a serial version."""
+    threaded = numba.njit(cache=True, nogil=True, error_model="numpy", parallel=True)(function)
+    twin = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+    twin.__qualname__ = f"{function.__qualname__}_serial"  # numba's cache tells functions apart by name
+    serial = compiled(twin)
+
+    @wraps(function)
+    def launch(*args: Any) -> Any:
+        watch_forks()
+        return (serial if _is_child else threaded)(*args)
+
+    return cast(Function, launch)
+
+
+def inner(function: Function) -> Function:
+    """For hot code that allocates nothing. Without reference counts, threads share no cache line."""
+    return numba.njit(cache=True, nogil=True, error_model="numpy", fastmath=_FAST_MATH, _nrt=False)(function)
+
+
+def threads() -> int:
+    """Makes numba follow torch's thread count, and returns it."""
+    if _is_child:
+        return 1
+    watch_forks()
+    wanted = torch.get_num_threads()
+    numba.set_num_threads(count := min(wanted, numba.config.NUMBA_NUM_THREADS))
+    if torch.get_num_threads() != wanted:  # the two share an OpenMP pool, which numba resizes as it starts
+        torch.set_num_threads(wanted)
+    return count
+
+
+def runs_compiled(*tensors: torch.Tensor) -> bool:
+    return all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in tensors)
+
+
+def runs_triton(*tensors: torch.Tensor) -> bool:
+    """Only on request, since these kernels have not been measured on a GPU. Triton's interpreter takes any device."""
+    if os.environ.get("LMTRAIN_TRITON") != "1":
+        return False
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    return all((tensor.is_cuda or is_interpreted) and tensor.dtype == torch.float32 for tensor in tensors)
+
+
+def array(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().contiguous().numpy()
+
+
+@intrinsic
+def prefetch(typing_context: Any, row: Any) -> Any:
+    """In compiled code, `prefetch(row)` asks for the array's first cache line without waiting for it."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        data = builder.bitcast(context.make_array(row)(context, builder, args[0]).data, cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        flags = [cgutils.int32_t(flag) for flag in (0, 3, 1)]  # to read, into every level, as data
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), [data, *flags])
+
+    return numba.void(row), emit
+
+
+@inner
+def dot(a: np.ndarray, b: np.ndarray) -> np.float32:
+    total = np.float32(0)
+    for j in range(len(a)):
+        total += a[j] * b[j]
+    return total
+
+
+@inner
+def greatest(values: np.ndarray) -> np.float32:
+    """Compares the floats as ordered integers, since a float maximum vectorises only if NaNs are ruled out."""
+    top = np.int32(-(2**31))
+    for j in range(len(values)):
+        bits = np.float32(values[j]).view(np.int32)
+        top = max(top, np.int32(bits ^ np.int32(np.int32(bits >> 31) & 0x7FFFFFFF)))
+    return np.int32(top ^ ((top >> 31) & 0x7FFFFFFF)).view(np.float32)
+
+
+@inner
+def add_scaled(out: np.ndarray, scale: np.float32, a: np.ndarray) -> None:
+    for j in range(len(out)):
+        out[j] += scale * a[j]
+
+
+@inner
+def add_scaled4(out: np.ndarray, scales: tuple[np.float32, ...], vectors: tuple[np.ndarray, ...]) -> None:
+    """Four `add_scaled` with one load and store of `out`."""
+    (p, q, r, s), (a, b, c, d) = scales, vectors
+    for j in range(len(out)):
+        out[j] += p * a[j] + q * b[j] + r * c[j] + s * d[j]
+
+
+@inner
+def dot4(vectors: tuple[np.ndarray, ...], x: np.ndarray) -> tuple[np.float32, ...]:
+    """Four `dot` with one load of `x`."""
+    a, b, c, d = vectors
+    p = q = r = s = np.float32(0)
+    for j in range(len(x)):
+        p += a[j] * x[j]
+        q += b[j] * x[j]
+        r += c[j] * x[j]
+        s += d[j] * x[j]
+    return p, q, r, s
+
+
+@inner
+def row_logits(out: np.ndarray, weight: np.ndarray, bias: np.ndarray, first: int, hidden: np.ndarray) -> None:
+    """`out` = the logits of the rows from `first`."""
+    whole = len(out) - len(out) % 4
+    for k in range(0, whole, 4):
+        row = first + k
+        out[k], out[k + 1], out[k + 2], out[k + 3] = dot4(
+            (weight[row], weight[row + 1], weight[row + 2], weight[row + 3]), hidden
+        )
+    for k in range(whole, len(out)):
+        out[k] = dot(weight[first + k], hidden)
+    add_scaled(out, np.float32(1), bias[first:])
+
+
+@inner
+def exp_below(values: np.ndarray, top: np.float32) -> np.float32:
+    """Turns `values` into exp(values - top), and returns their sum. Unlike libm's exp, this vectorises."""
+    total = np.float32(0)
+    for j in range(len(values)):
+        x = values[j] - top
+        x = _LEAST_EXPONENT if x < _LEAST_EXPONENT else x  # max() would lose a NaN
+        whole = np.int32(x * _LOG2_E - np.float32(0.5))
+        rest, series = x - np.float32(whole) * _LN_2, np.float32(0)
+        for coefficient in _EXP_SERIES:
+            series = series * rest + coefficient
+        values[j] = result = series * np.int32((whole + 127) << 23).view(np.float32)
+        total += result
+    return total
+
+
+@cache
+def watch_forks() -> None:
+    """Call this before work that may start threads. It keeps a forked process from hanging.
+
+    torch and numba share a GNU OpenMP pool, whose threads don't survive a fork. In the child, torch would wait for them
+    for ever, and numba would end the process. So once lmtrain may have started the pool, a child runs on one thread.
+    """
+    os.register_at_fork(after_in_child=_use_one_thread)
+
+
+def _use_one_thread() -> None:
+    global _is_child
+    _is_child = True
+    torch.set_num_threads(1)
+
+
+@cache
+def _numba_timer() -> event.TimingListener:
+    event.register("numba:compiler_lock", timer := event.TimingListener())
+    return timer
+
+
+def compile_seconds() -> float:
+    """Spent by numba and `torch.compile` on compiling or loading kernels. Only differences mean something."""
+    timer, dynamo = _numba_timer(), sys.modules.get("torch._dynamo.utils")
+    by_torch = dynamo.calculate_time_spent().get("total_wall_time", 0.0) if dynamo else 0.0
+    return by_torch + (timer.duration if timer.done else 0.0)

@@ -1,1 +1,0 @@
-"""Exact log-probabilities of a text, under one model or a mixture. Private."""

@@ -1,0 +1,63 @@
+"""Row-sparse gradients are ordinary sparse COO tensors.
+
+On a CPU their row ids are unique and sorted. On a GPU they may repeat, because counting the distinct ones would make
+the host wait. The optimizer sums the repeats.
+"""
+
+import torch
+from torch import Tensor
+
+from lmtrain.runtime.errors import InputError
+
+
+def row_gradient(rows: Tensor, values: Tensor, shape: torch.Size, *, unique: bool, sparse: bool = True) -> Tensor:
+    """The gradient of a table with `values` at `rows`. `unique` promises sorted rows without repeats."""
+    if not sparse and not values.is_cpu:
+        return sum_by(values, rows, shape[0])
+    gradient = torch.sparse_coo_tensor(rows[None], values, shape, is_coalesced=unique, check_invariants=False)
+    if not sparse:
+        return gradient.to_dense()
+    return gradient.coalesce() if values.is_cpu else gradient
+
+
+def rows_and_values(gradient: Tensor) -> tuple[Tensor | None, Tensor]:
+    """(rows, their values) of a sparse gradient, and (None, itself) of a dense one.
+
+    On a CPU the rows are unique and in range. On a GPU they are as they came.
+    """
+    if not gradient.is_sparse:
+        return None, gradient
+    indices, values = gradient._indices(), gradient._values()
+    # Autograd drops the coalesced flag when it stores a gradient. Checking is far cheaper than sorting again.
+    if len(indices) == 1 and gradient.is_cpu and len(ids := indices.numpy()[0]) and (ids[1:] > ids[:-1]).all():
+        require_rows(int(ids[0]), int(ids[-1]), len(gradient))
+        return indices[0], values
+    if len(indices) != 1 or gradient.is_cpu:
+        for axis, size in zip(indices if indices.numel() else (), gradient.shape, strict=False):
+            require_rows(int(axis.min()), int(axis.max()), size)
+    if len(indices) != 1:
+        return None, gradient.to_dense()
+    rows = indices[0]
+    if gradient.is_cpu and len(rows):
+        gradient = row_gradient(rows, values, gradient.shape, unique=False)
+        return gradient._indices()[0], gradient._values()
+    return rows, values
+
+
+def require_rows(least: int, greatest: int, rows: int) -> None:
+    if least < 0 or greatest >= rows:
+        raise InputError(f"a sparse gradient names row {least if least < 0 else greatest} of a tensor with {rows} rows")
+
+
+def sum_by(values: Tensor, index: Tensor, size: int) -> Tensor:
+    """On a GPU `index_add` uses atomics, whose order varies between runs. `index_put` sorts."""
+    zeros = values.new_zeros(size, *values.shape[1:])
+    return zeros.index_add_(0, index, values) if values.is_cpu else zeros.index_put_((index,), values, accumulate=True)
+
+
+def padded_unique(ids: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """`torch.unique` with the inverse, but without a wait: repeats of the greatest id fill the result up to `size`."""
+    ordered, order = ids.flatten().sort()
+    place = (ordered.diff(prepend=ordered[:1]) != 0).cumsum(0)
+    unique = ordered[-1:].repeat(size).scatter_(0, place, ordered)
+    return unique, torch.empty_like(place).scatter_(0, order, place).view(ids.shape)

@@ -1,0 +1,1 @@
+"""What is learned from a text's counts and tokens: trees, n-gram models and frequency bands."""

@@ -1,0 +1,88 @@
+"""The folder that `lmtrain export --format onnx` writes."""
+
+import json
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lmtrain.data.rows import MARKERS
+from lmtrain.data.subwords import in_older_format
+from lmtrain.data.vocabulary import Vocabulary
+from lmtrain.runtime.errors import InputError, require_extra
+from lmtrain.runtime.files import format_header
+from lmtrain.storage.checkpoint import Checkpoint
+from lmtrain.storage.export import new_folder, tokenizer_json
+from lmtrain.storage.onnx.graph import INT, Graph
+from lmtrain.storage.onnx.scores import scores_graph
+from lmtrain.storage.onnx.step import ENCODERS, Step
+
+_VERSION = 1
+_COVERED = {
+    "input.name": ("table", "adaptive", "features"),
+    "encoder.name": tuple(ENCODERS),
+    "head.name": (
+        "hsm",
+        "adaptive",
+        "softmax",
+        "importance",
+        "distributed_importance",
+        "nce",
+        "negative_sampling",
+        "ranking",
+    ),
+}
+_LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
+
+
+@torch.no_grad()
+def write_onnx(checkpoint: Checkpoint, folder: Path, *, int8: bool = False) -> None:
+    keys, vocabulary = checkpoint.config.flat(), checkpoint.vocabulary
+    for key, names in _COVERED.items():
+        if keys[key] not in names:
+            other = ". Export it with --format transformers, for that library's ONNX tools" * (keys[key] == "hf")
+            raise InputError(f"{key}={keys[key]} has no ONNX form, unlike {', '.join(names)}{other}")
+    with new_folder(folder) as partial:
+        if not (model := checkpoint.model().eval()).is_causal:
+            raise InputError(f"{checkpoint.path} reads both sides of a word, so it can't go word by word")
+        step = Step(model, keys["encoder.name"], int8)
+        _save(step.graph, partial / "step.onnx")
+        _save(scores_graph(model, vocabulary.eos, step.for_scores, int8), partial / "scores.onnx")
+        state = {
+            name: {"dtype": "int64" if kind == INT else "float32", "shape": [0 if n == "time" else n for n in shape]}
+            for name, (kind, shape) in step.state.items()
+        }
+        facts = {"words": len(vocabulary), "eos": vocabulary.eos, "unk": vocabulary.unk, "int8": int8, "start": state}
+        facts["text"] = _reading(vocabulary)
+        texts = {
+            "model.json": json.dumps(format_header("onnx", _VERSION) | facts, indent=2),
+            "tokenizer.json": _plain_tokenizer(vocabulary),
+            "runner.py": files(__package__).joinpath("runner.py").read_text(encoding="utf-8"),
+        }
+        if vocabulary.tokenizer_json is None:
+            texts["splitter.json"] = vocabulary.splitting.splitter_json()
+        for name, text in texts.items():
+            (partial / name).write_text(text, encoding="utf-8")
+
+
+def _plain_tokenizer(vocabulary: Vocabulary) -> str:
+    """Without padding or truncation, and in the format that every version of `tokenizers` reads."""
+    spec = json.loads(in_older_format(tokenizer_json(vocabulary)))
+    return json.dumps(spec | {"padding": None, "truncation": None})
+
+
+def _reading(vocabulary: Vocabulary) -> dict[str, Any]:
+    """What the runner needs beside the tokenizer, to read a line as lmtrain does."""
+    splitting = vocabulary.splitting
+    return {
+        "replace": MARKERS[splitting.markers],
+        "split": "subwords" if vocabulary.tokenizer_json else splitting.split,
+        "collapse_spaces": splitting.collapse_spaces,
+        "other_names": vocabulary.other_names,
+    }
+
+
+def _save(graph: Graph, path: Path) -> None:
+    onnx, is_large = require_extra("onnx", "onnx", "--format onnx"), graph.bytes > _LARGEST_FILE
+    onnx.save(graph.model(path.stem), path, save_as_external_data=is_large, location=f"{path.stem}.data")

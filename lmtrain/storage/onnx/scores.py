@@ -1,0 +1,113 @@
+"""The graph from a state and candidates [batch, K] to their exact log-probabilities."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lmtrain.heads.adaptive import AdaptiveSoftmax
+from lmtrain.heads.hsm import HierarchicalSoftmax
+from lmtrain.model import LanguageModel
+from lmtrain.runtime.errors import InputError
+from lmtrain.storage.onnx.graph import FLOAT, INT, Graph, Value
+from lmtrain.storage.onnx.step import OUTSIDE, Part, hashes
+
+_DEEPEST_TREE = 256
+
+
+def scores_graph(model: LanguageModel, eos: int, parts: dict[str, Part], int8: bool) -> Graph:
+    graph, head = Graph(int8), model.head
+    given = {name: graph.input(name, kind, ["batch", *shape]) for name, (kind, shape) in parts.items()}
+    ids, hidden, history = graph.input("candidates", INT, ["batch", "candidates"]), given["hidden"], given["history"]
+    if isinstance(head, AdaptiveSoftmax):
+        scores = _adaptive(head, hidden, ids)
+    else:
+        features = _Features(head, history.op("Equal", 0).op("Where", eos + 1, history))
+        score: Callable[..., Value] = _tree if isinstance(head, HierarchicalSoftmax) else _flat
+        scores = score(head, hidden, ids, features)
+    if model.pointer:
+        attention = given["attention"]
+        holds = history.cut(1, -model.pointer.size).unsqueeze(1).op("Equal", (ids + 1).unsqueeze(2))
+        copied = holds.op("Where", attention.cut(1, 0, -1).unsqueeze(1), OUTSIDE)
+        both = graph.concat([copied, (scores + attention.cut(1, -1)).unsqueeze(2)], 2)
+        scores = both.op("ReduceLogSumExp", [2], keepdims=0)
+    graph.output("log_probs", scores, FLOAT, ["batch", "candidates"])
+    return graph
+
+
+class _Features:
+    """The max-ent terms of a head's logits."""
+
+    def __init__(self, head: Any, history: Value) -> None:
+        self._weight = None if head.maxent is None else head.maxent.weight
+        if self._weight is not None:
+            self._bases = hashes(history, head._scoring_context).op("Mod", self._weight.numel() - head._units + 1)
+
+    def of_first(self, logits: Value, count: int) -> Value:
+        """For [batch, count] logits of the first units."""
+        if self._weight is None:
+            return logits
+        places = self._bases.unsqueeze(2) + logits.graph.range(0, logits.graph.constant([int(count)]))
+        return logits + logits.graph.elements(self._weight, places).sum(1)
+
+    def of_pairs(self, logits: Value, states: Value, units: Value) -> Value:
+        if self._weight is None:
+            return logits
+        places = self._bases.op("Gather", states) + units.unsqueeze(1)
+        return logits + logits.graph.elements(self._weight, places).sum(1)
+
+
+def _flat(head: Any, hidden: Value, ids: Value, features: _Features) -> Value:
+    logits = features.of_first(hidden.graph.linear(hidden, head.table.weight, head._exact_bias()), head.vocab_size)
+    return logits.op("LogSoftmax").op("GatherElements", ids, axis=1)
+
+
+def _adaptive(head: AdaptiveSoftmax, hidden: Value, ids: Value) -> Value:
+    """A cluster is computed only for the states that have a candidate in it."""
+    graph, bounds = hidden.graph, head._bounds()
+    rank = graph.lookup(head.ranks, ids)
+    top, total = rank, graph.constant(0.0)
+    for index, (tail, start, stop) in enumerate(zip(head.tails, bounds, bounds[1:], strict=False)):
+        clipped = rank.op("Clip", start, stop - 1)
+        is_inside = clipped.op("Equal", rank)
+        states = is_inside.cast(FLOAT).sum(1).op("NonZero").op("Squeeze", [0])
+        logits = graph.linear(
+            graph.linear(hidden.op("Gather", states), tail.projection.T), tail.table.weight, tail.table.bias
+        )
+        found = logits.op("LogSoftmax").op("GatherElements", (clipped - start).op("Gather", states), axis=1)
+        spread = ids.op("Shape").op("ConstantOfShape").op("ScatterND", states.unsqueeze(1), found)
+        top, total = is_inside.op("Where", bounds[0] + index, top), total + is_inside.op("Where", spread, 0.0)
+    at_top = graph.linear(hidden, head.top.weight, head.top.bias).op("LogSoftmax")
+    return total + at_top.op("GatherElements", top, axis=1)
+
+
+def _tree(head: HierarchicalSoftmax, hidden: Value, ids: Value, features: _Features) -> Value:
+    """The root is scored once for each state. Below it, only the rows on the candidates' paths are read."""
+    graph, tree, words = hidden.graph, head.tree.layout, head.vocab_size
+    weight, bias = head.nodes.weight, head.nodes.bias
+    if (depth := int(tree.depth.max())) > _DEEPEST_TREE:
+        raise InputError(f"the tree is {depth:,} deep, and --format onnx takes at most {_DEEPEST_TREE}")
+    rows, is_below = np.diff(tree.row_start), tree.parent > 0
+    upward = graph.constant(np.where(is_below, words + tree.parent, np.arange(len(is_below))).astype(np.int32))
+    slots, path = graph.constant(tree.slot), [ids]
+    for _ in range(depth - 1):  # it ends at a child of the root, and stays there
+        path.append(upward.op("Gather", path[-1]).cast(INT))
+    logits = features.of_first(graph.linear(hidden, weight[: rows[0]], bias[: rows[0]]), rows[0])
+    logits = logits.op("Pad", [0, 0, 0, 1]) if rows[0] == 1 else logits  # a sigmoid's second logit is zero
+    at_root = logits.op("LogSoftmax").op("GatherElements", slots.op("Gather", path[-1]).cast(INT), axis=1)
+    if depth == 1:
+        return at_root
+    vertices = graph.concat([each.unsqueeze(2) for each in path[:-1]], 2)  # [batch, K, depth - 1]
+    nodes = graph.lookup(tree.parent, vertices)
+    places = nodes.op("NonZero").op("Transpose")  # [E, 3] the decisions below the root
+    nodes, slot = nodes.op("GatherND", places), slots.op("Gather", vertices.op("GatherND", places)).cast(INT)
+    columns, counts = np.arange(max(2, rows[1:].max())), graph.lookup(rows, nodes).unsqueeze(1)
+    cells = counts.op("Greater", columns).op("NonZero")  # [2, R] (decision, child) of each row that is read
+    decision, states = cells.op("Gather", 0), places.op("Gather", 0, axis=1)
+    units = graph.lookup(tree.row_start, nodes).op("Gather", decision) + cells.op("Gather", 1)
+    states = states.op("Gather", decision)
+    logits = (graph.rows(weight, units) * hidden.op("Gather", states)).sum(1) + graph.op("Gather", bias, units)
+    padding = counts.op("Max", 2).op("Greater", columns).op("Where", 0.0, OUTSIDE)
+    padded = padding.op("ScatterND", cells.op("Transpose"), features.of_pairs(logits, states, units))
+    edges = padded.op("LogSoftmax").op("GatherElements", slot.unsqueeze(1), axis=1).op("Squeeze", [1])
+    return at_root + vertices.op("Shape").op("ConstantOfShape").op("ScatterND", places, edges).sum(2)

@@ -1,1 +1,0 @@
-"""Runs side by side, from their folders' small files alone."""

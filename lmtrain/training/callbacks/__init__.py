@@ -1,1 +1,0 @@
-"""Callbacks with one job each. `lmtrain.training` exports the public ones."""

@@ -1,1 +1,0 @@
-"""Loggers that receive the same rows of metrics. `lmtrain.training` exports them."""

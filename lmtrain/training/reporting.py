@@ -1,0 +1,105 @@
+"""The callbacks that tell the user what is being trained, how far it has come and how fast it goes."""
+
+import resource
+import sys
+import time
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+
+from lmtrain.runtime.console import progress, say
+from lmtrain.runtime.jit import compile_seconds
+from lmtrain.training.precision import describe_arithmetic
+
+_SHORTEST_STEP = 1e-6  # seconds. Another thread may have compiled too
+
+
+class ProgressReport(ProgressBar):
+    """Takes the place of Lightning's progress bar: a bar on a terminal, and an occasional line in a log.
+
+    Each validation gets a line. With `report_last=False` the one that ends the run is left to the caller.
+    """
+
+    def __init__(self, *, report_last: bool = True) -> None:
+        super().__init__()
+        self._report_last, self._stack = report_last, ExitStack()
+        self._show: Any = None
+
+    def enable(self) -> None:
+        pass
+
+    def disable(self) -> None:
+        """Lightning calls this on all ranks but the first, where the console is silent anyway."""
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        step, total = pl_module.progress.step, pl_module.schedule.steps
+        if self._show is None:
+            self._show = self._stack.enter_context(progress("training", total, step))
+        metrics, note = trainer.logged_metrics, f"step {step:,}" + (f"/{total:,}" if total else "")
+        note += f", loss {float(metrics['train/loss']):.3f}" if "train/loss" in metrics else ""
+        note += f", {float(metrics['train/tokens_per_s']):,.0f} tokens/s" if "train/tokens_per_s" in metrics else ""
+        self._show(step, note)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        config, model, device = pl_module.config, pl_module.model, trainer.strategy.root_device
+        structure = f" ({model.head.describe_structure()})" if model.head.describe_structure() else ""
+        size = sum(param.numel() for param in model.parameters())
+        where = device.type if trainer.world_size == 1 else f"each of {trainer.world_size} {device.type} ranks"
+        say(f"{config.encoder.name} + {config.head.name}{structure}, {size / 1e6:.1f}M parameters on {where}")
+        say(describe_arithmetic(str(trainer.precision), device, config.trainer, config.encoder.name))
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            is_last = trainer.should_stop or pl_module.schedule.limits.are_reached(pl_module.progress)
+            if self._report_last or not is_last:
+                say(f"step {pl_module.progress.step:,}: validation {pl_module.evaluation}")
+
+    def on_train_end(self, *_: Any) -> None:
+        self._stack.close()
+        self._show = None
+
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()
+
+
+class Throughput(Callback):
+    """Logs `seconds`, `train/tokens_per_s`, `train/rows_per_token` and `train/peak_memory_mb`.
+
+    The clock runs from the end of one batch to the end of the next, and leaves out validation, saving and compiling.
+    """
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._rows_per_token = float(pl_module.model.head.rows_per_token())
+        self._last_row = pl_module.progress.tokens, pl_module.progress.seconds
+        self._clock, self._has_saved, self._compiled = time.monotonic(), False, compile_seconds()
+
+    def on_save_checkpoint(self, *_: Any) -> None:
+        self._has_saved = True
+
+    def on_validation_end(self, *_: Any) -> None:
+        self._clock, self._compiled = time.monotonic(), compile_seconds()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        progress, now = pl_module.progress, time.monotonic()
+        elapsed, compiled = now - (pl_module.batch_started if self._has_saved else self._clock), compile_seconds()
+        progress.seconds += max(elapsed - (compiled - self._compiled), _SHORTEST_STEP)
+        self._clock, self._has_saved, self._compiled = now, False, compiled
+        if pl_module.writes_row():
+            (tokens, seconds), self._last_row = self._last_row, (progress.tokens, progress.seconds)
+            pl_module.log_number("seconds", progress.seconds)
+            pl_module.log_number("train/tokens_per_s", (progress.tokens - tokens) / (progress.seconds - seconds))
+            pl_module.log_number("train/rows_per_token", self._rows_per_token)
+            pl_module.log_number("train/peak_memory_mb", _peak_megabytes(pl_module.device))
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        pl_module.log_number("seconds", pl_module.progress.seconds)
+
+
+def _peak_megabytes(device: torch.device) -> float:
+    """Of this rank's tensors on a GPU, or of its whole process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 1e6
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6

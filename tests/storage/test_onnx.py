@@ -1,0 +1,166 @@
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from toy import random_model
+
+import lmtrain
+from lmtrain.config.loader import builtin_configs
+from lmtrain.data.splitting import Splitting
+from lmtrain.data.subwords import tokenizer_spec
+from lmtrain.data.vocabulary import UNKNOWN, Vocabulary
+from lmtrain.data.vocabulary_files import from_tokenizer
+from lmtrain.storage import onnx as folder
+from lmtrain.storage.checkpoint import Checkpoint
+from lmtrain.storage.onnx.runner import Reader, Runner
+
+FEATURES = ["input.name=features", "input.word_order=3", "input.character_order=3", "input.classes=4"]
+CASES = {
+    "huffman": ["head.tree=huffman", "head.maxent_order=3", "encoder.layers=2", "encoder.projection=6"],
+    "recipe": [
+        *FEATURES,
+        "head.tree=learned_classes",
+        "head.maxent_order=4",
+        "head.copy_window=5",
+        "encoder.skip=true",
+    ],
+    "one-node": ["head.tree=balanced", "head.arity=50", "encoder.name=gru", "encoder.layers=2"],
+    "transformer": [
+        "encoder.name=transformer",
+        "encoder.layers=2",
+        "encoder.heads=2",
+        "head.tree=huffman",
+        "head.arity=3",
+    ],
+    "adaptive": [
+        "input.name=adaptive",
+        "head.name=adaptive",
+        "head.tie=true",
+        "input.cutoffs=[9,25]",
+        "head.cutoffs=[9,25]",
+    ],
+    "softmax": ["head.name=softmax", "head.maxent_order=2", "encoder.name=cbow", "head.copy_window=1"],
+    "negative_sampling": ["head.name=negative_sampling", "encoder.name=feedforward", "encoder.layers=2"],
+}
+
+
+def exported(keys, **options):
+    model, config = random_model(*keys).eval(), lmtrain.load_config(None, ["encoder.dim=8", "data.seq_len=8", *keys])
+    counts = model.head.counts.numpy().astype(np.int64)
+    vocabulary = Vocabulary([f"é{index}" for index in range(50)], 3, 4, counts)
+    folder.write_onnx(Checkpoint(Path(), config, vocabulary, model.state_dict(), {}), Path("out"), **options)
+    return model, Runner("out")
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("case", CASES)
+@torch.no_grad()
+def test_every_step_gives_the_models_distribution(case, int8):
+    (model, runner), ids = exported(CASES[case], int8=int8), torch.randint(50, (3, 22))
+    onnx.checker.check_model("out/step.onnx")
+    onnx.checker.check_model("out/scores.onnx")
+    ids[:, 0], size = 3, model.context_size
+    context = torch.nn.functional.pad(ids, (size - 1, 0), value=3).unfold(1, size, 1)
+    expected, state = model.read(ids, context)[0].log_probs().numpy(), runner.start(3)
+    for time in range(ids.shape[1] - 1):
+        found = runner.candidates(state, np.tile(np.arange(50), (3, 1)))
+        np.testing.assert_allclose(found, expected[:, time], atol=0.25 if int8 else 1e-4)
+        np.testing.assert_allclose(np.exp(found).sum(1), 1, atol=1e-4)
+        few = ids[:, time + 1, None].numpy()
+        np.testing.assert_allclose(runner.candidates(state, few), np.take_along_axis(found, few, 1), atol=1e-5)
+        state = runner.advance(state, ids[:, time + 1])
+
+
+def test_weights_past_protobufs_limit_go_beside_the_graph(monkeypatch):
+    monkeypatch.setattr(folder, "_LARGEST_FILE", 0)
+    _, runner = exported(CASES["recipe"])
+    assert Path("out/step.data").exists()
+    Path("out").rename("large")
+    monkeypatch.setattr(folder, "_LARGEST_FILE", 2**30)
+    torch.manual_seed(0)
+    assert runner.score([5, 6]) == pytest.approx(exported(CASES["recipe"])[1].score([5, 6]))
+
+
+def test_the_export_runs_with_neither_torch_nor_lmtrain(fit, cli):
+    fit("trainer.max_steps=20", "head.copy_window=4")
+    cli("export", "run", "--format", "onnx", "--out", "out")
+    program = "import runpy, sys; sys.modules.update(torch=None, lmtrain=None); "
+    program += "runpy.run_path('out/runner.py', None, '__main__')"
+    printed = subprocess.check_output([sys.executable, "-c", program, "a0 b1 unheard"], text=True)
+    [as_unk] = lmtrain.load("run").score(["a0 b1 unheard"], oov="unk")
+    assert float(printed) == pytest.approx(as_unk - (len("unheard") + 1) * 8 * math.log(2), abs=1e-4)
+    assert json.loads(Path("out/model.json").read_text())["version"] == 1
+
+
+WORDS = ["a", "b", "A", "é", ",", " ", "<", ">", "s", "unk", "φως", "10\u00a0000"]
+LINES = [
+    *("", "a b , é a b a b a b", "<s> a b </s>", "a <UNK> <unk> b", "a <unk>, <UNK>, <EOS> <eos> b", " A\tb,É  ΦΩΣ "),
+    *("a 中文 🙂 b", "10\u00a0000 a\u00a0b a\x1cb\u2028a", "ﬁ e\u0301 ¨ İ", "a <s> b </s> a"),
+]
+
+
+def words_or_pieces(kind):
+    if isinstance(kind, Splitting):
+        return Vocabulary.from_words(WORDS + [f"w{index}" for index in range(48 - len(WORDS))], kind)
+    pieces = {piece: index for index, piece in enumerate(["<unk>", "<eos>", *WORDS, *map(chr, range(0x500, 0x524))])}
+    padding = {"strategy": {"Fixed": 6}, "direction": "Right", "pad_id": 1, "pad_type_id": 0, "pad_token": "<eos>"}
+    truncation = {"direction": "Right", "max_length": 6, "strategy": "LongestFirst", "stride": 0}
+    model = {"type": kind, "vocab": pieces, "merges": [], "unk_token": "<unk>", "fuse_unk": True}
+    spec = tokenizer_spec(model, pre_tokenizer={"type": "WhitespaceSplit"}, padding=padding, truncation=truncation)
+    return from_tokenizer(spec, Splitting())
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        Splitting(),
+        Splitting(keeps_markers=True, edition=2),
+        Splitting(lowercase=True, lowercases_by_letter=True, edition=2),
+        Splitting("words"),
+        Splitting("words", lowercase=True, normalize="nfkc"),
+        Splitting("characters", lowercase=True),
+        "BPE",
+        "WordLevel",
+    ],
+)
+def test_the_runner_reads_any_line_as_lmtrain_does(kind):
+    vocabulary = words_or_pieces(kind)
+    config = lmtrain.load_config(None, ["encoder.dim=8", "data.seq_len=8", "head.name=softmax"])
+    weights = random_model("head.name=softmax").state_dict()
+    folder.write_onnx(Checkpoint(Path(), config, vocabulary, weights, {}), Path("out"))
+    reader = Reader("out")
+    for line in [*LINES, "<s> a b", "a b </s>", "a b <eos>"]:
+        ids = vocabulary.encode_block(vocabulary.splitting.unwrapped([line])).ids[:-1].tolist()
+        spelled = sum(index - UNKNOWN + 1 for index in ids if index >= UNKNOWN)
+        expected = [vocabulary.unk if index >= UNKNOWN else index for index in ids]
+        assert reader.read(line) == (expected, pytest.approx(spelled * 8 * math.log(2))), line
+
+
+def test_the_runner_gives_the_score_of_lines_with_markers(fit, cli):
+    fit("trainer.max_steps=5")
+    cli("export", "run", "--format", "onnx", "--out", "out")
+    lines = ["<s> a0 b1 </s>", "<s> a0 b1", "a0 b1 <eos>", "a0 <UNK> b1"]
+    found = [Runner("out").score(Reader("out").read(line).ids) for line in lines]
+    assert found == pytest.approx(lmtrain.load("run").score(lines, oov="unk"), abs=1e-4)
+    assert found[0] == found[1] == found[2]
+
+
+def test_what_has_no_form_is_refused(fit, cli):
+    fit("trainer.max_steps=1", "head.name=hybrid")
+    assert (
+        "head.name=hybrid has no ONNX form, unlike hsm"
+        in cli("export", "run", "--format", "onnx", "--out", "out", status=2).err
+    )
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("name", sorted(builtin_configs().keys() - {"finetune"}))
+def test_the_builtin_configs_are_covered(name):
+    keys = lmtrain.load_config(name).flat()
+    assert all(keys[key] in names for key, names in folder._COVERED.items())
