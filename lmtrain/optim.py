@@ -68,14 +68,15 @@ class RowAdam(torch.optim.Optimizer):
         groups = {param: group for group in self.param_groups for param in group["params"] if param.grad is not None}
         for param in groups:
             _require_fit(self.state.get(param), param, self._needs_second_moment(groups[param]))
-        gradients, scale = inspect_gradients(list(groups), self._repeating, norms=self.max_grad_norm is not None), 1.0
+        measured = self._measured_apart(groups) if self.max_grad_norm is not None and groups else []
+        gradients, squares = inspect_gradients(list(groups), self._repeating, measured)
+        scale = 1.0
         if self.max_grad_norm is not None and groups:
-            measures = [(group, gradients[param].measure) for param, group in groups.items()]
-            self.grad_norm = math.sqrt(self._squared_norm(measures))
+            self.grad_norm = math.sqrt(self._squared_norm(squares))
             if not math.isfinite(self.grad_norm):
                 return loss
             scale = min(1.0, self.max_grad_norm / (self.grad_norm + 1e-6))
-        for param, (rows, values, _) in gradients.items():
+        for param, (rows, values) in gradients.items():
             self._update(groups[param], param, rows, values, scale)
         return loss
 
@@ -83,10 +84,12 @@ class RowAdam(torch.optim.Optimizer):
     def _repeating(self) -> set[Tensor]:
         return set()
 
-    def _squared_norm(self, gradients: list[tuple[dict[str, Any], Tensor]]) -> float:
-        """Of all gradients together. Each is a tensor on the host with the gradient's norm, and its parameter group."""
-        flat = [gradient.reshape(-1).to(moment_dtype(gradient)) for _, gradient in gradients]
-        return float(sum(torch.dot(values, values) for values in flat))
+    def _measured_apart(self, groups: dict[Tensor, dict[str, Any]]) -> list[list[Tensor]]:
+        """The lists of parameters whose gradients' squared norms `_squared_norm` gets."""
+        return [list(groups)]
+
+    def _squared_norm(self, squares: list[float]) -> float:
+        return squares[0]
 
     def _needs_second_moment(self, group: dict[str, Any]) -> bool:
         return True

@@ -13,7 +13,7 @@ from lmtrain import load_config
 from lmtrain.encoders import encoder_names
 from lmtrain.heads import build_head
 from lmtrain.model import LanguageModel
-from lmtrain.stats.corpus import checked_corpus
+from lmtrain.stats import checked_corpus
 from lmtrain.storage.checkpoint import newest_checkpoint
 from lmtrain.storage.folders import open_model
 

@@ -12,8 +12,8 @@ import transformers
 from torch import Tensor
 
 import lmtrain
-from lmtrain.model.building import build_model
-from lmtrain.stats.corpus import Corpus
+from lmtrain.model import build_model
+from lmtrain.stats import Corpus
 from lmtrain.training.optimizer import RunOptimizer
 
 _TURNS, _BATCH = 6, (4, 257)

@@ -8,7 +8,7 @@ import numpy as np
 
 from lmtrain.config.components import HsmOptions
 from lmtrain.config.loader import load_config
-from lmtrain.stats.corpus import Corpus
+from lmtrain.stats import Corpus
 from lmtrain.stats.trees.build import build_tree
 from lmtrain.training.datamodule import TextDataModule
 

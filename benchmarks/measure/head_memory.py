@@ -15,7 +15,6 @@ import numpy as np
 
 HEADS: dict[str, tuple[str, dict[str, Any]]] = {
     "learned classes": ("hsm", {"tree": "learned_classes"}),
-    "bigram proposal": ("importance", {"proposal": "bigram"}),
     "short list": ("shortlist", {}),
 }
 

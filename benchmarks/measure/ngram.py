@@ -18,8 +18,8 @@ import kenlm
 
 from lmtrain.data.cache import encode_text
 from lmtrain.data.sources import LocalFiles
+from lmtrain.inference.ensemble import open_scorer
 from lmtrain.inference.lines import UnknownPolicy, score_lines
-from lmtrain.inference.scorers import open_scorer
 from lmtrain.runtime.files import read_lines
 
 LMTRAIN = [sys.executable, "-m", "lmtrain"]

@@ -18,7 +18,7 @@ from lmtrain.data.token_files import Text
 from lmtrain.heads.kernels.softmax import log_normaliser
 from lmtrain.inference.ensemble import split_text
 from lmtrain.inference.model import Model
-from lmtrain.inference.scorers import Network
+from lmtrain.inference.network import Network
 from lmtrain.storage.folders import open_model
 
 _CPU, _STEPS, _CANDIDATES = torch.device("cpu"), 32, 20

@@ -19,6 +19,7 @@ from huggingface_hub import hf_hub_download
 import lmtrain
 from benchmarks.speech import audio, ctc
 from lmtrain.cli.bench.timing import best_device, describe_machine
+from lmtrain.inference.ensemble import open_scorer
 from lmtrain.inference.histories import WordScorer
 from lmtrain.inference.lines import UnknownPolicy
 from lmtrain.inference.rescoring import slf
@@ -28,7 +29,6 @@ from lmtrain.inference.rescoring.lattices import LatticeRescorer, RescoredLattic
 from lmtrain.inference.rescoring.references import References
 from lmtrain.inference.rescoring.spoken import Spoken
 from lmtrain.inference.rescoring.weights import ACOUSTIC, NETWORK, WORDS
-from lmtrain.inference.scorers import open_scorer
 from lmtrain.storage.folders import open_model
 
 Result = TypeVar("Result")

@@ -2,14 +2,18 @@
 
 import argparse
 import math
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol
 
 from lmtrain.config.data import FORMATS, typed
 
 if TYPE_CHECKING:
     from lmtrain.config.schema import Config
 
-Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+class Commands(Protocol):
+    """What `add_subparsers` returns."""
+
+    def add_parser(self, name: str, **options: Any) -> argparse.ArgumentParser: ...
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         if outcome.evaluation and outcome.evaluation.causal:
             print(f"the unigram model's perplexity is {outcome.unigram_perplexity:,.2f}")
         print(f"saved in {outcome.folder}")
-        if (best := outcome.progress.best_step) not in (None, outcome.step):
+        if (best := outcome.progress.best_step) not in (None, outcome.progress.step):
             score = outcome.progress.best_nll
             is_causal = outcome.evaluation and outcome.evaluation.causal
             shown = f"perplexity {math.exp(score):,.2f}" if is_causal else f"loss {score:.4f}"

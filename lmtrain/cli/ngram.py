@@ -13,7 +13,7 @@ from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import check_output
 
 if TYPE_CHECKING:
-    from lmtrain.stats.ngram.model import NgramModel
+    from lmtrain.stats.ngram import NgramModel
 
 
 def add_parser(commands: Commands) -> None:
@@ -58,19 +58,19 @@ def _estimate(config: Config, order: int, prune: Sequence[int], out: Path, *, as
     from lmtrain.data.cache import prepare, read_training_text
     from lmtrain.data.splitting import Splitting
     from lmtrain.runtime.console import say
+    from lmtrain.stats.ngram import NgramModel
     from lmtrain.stats.ngram.arpa_write import arpa_words
     from lmtrain.stats.ngram.files import is_compact, write_ngram
     from lmtrain.stats.ngram.kneser_ney import estimate, pruning_thresholds
-    from lmtrain.stats.ngram.model import NgramModel
 
     pruning_thresholds(order, prune)
     if as_fit:
-        prepared = prepare(config.data, config._vocabulary)
+        prepared = prepare(config.data, config.vocabulary_keys)
         vocabulary, text = prepared.vocabulary, prepared.train
         if not prepared.whole:
             say(f"the config streams its text, so only the first {len(text):,} tokens are used: see data.sample_words")
     else:
-        vocabulary, text = read_training_text(config.data, config._vocabulary)
+        vocabulary, text = read_training_text(config.data, config.vocabulary_keys)
     words = vocabulary.words + ["<unk>"] * (vocabulary.unk is None and "<unk>" not in vocabulary.ids)
     unk = words.index("<unk>") if vocabulary.unk is None else vocabulary.unk
     if not is_compact(out):

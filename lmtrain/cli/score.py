@@ -38,9 +38,7 @@ def run(args: argparse.Namespace) -> None:
     ensemble = Ensemble([args.model, *args.mix], args.ngram, reading_keys(args))
     policy = UnknownPolicy(args.oov or ensemble.scorer.oov, args.oov_penalty)
     if args.unnormalised:
-        if ensemble.models[1:] or not ensemble.networks:
-            raise InputError("--unnormalised is for one nce model alone: raw scores can't be mixed as probabilities")
-        ensemble.networks[0].use_raw_scores()
+        ensemble.scorer.use_raw_scores()
     ensemble.weigh(args.weights, args.valid, by_row=True)
     has_ids = args.ids or args.format == "kaldi"  # such a file is a Kaldi table, whatever its suffix
     form = args.data_format or ("text" if has_ids else None)

@@ -1,14 +1,16 @@
 """The built-in components' names and options. They live apart from the components so that they load without torch."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
-from lmtrain.config.options import BandOptions, Options, Registry, option
+from lmtrain.config import BandOptions, Options, Registry, option
+from lmtrain.config.data import ModelVocab, VocabConfig
 from lmtrain.runtime.errors import InputError
 
 _MOST_CLASSES = 4096
 
 TREES = ("huffman", "balanced", "random", "frequency_classes", "learned_classes", "learned_binary")
-UNIGRAM_PROPOSALS = ("unigram", "log_uniform", "uniform")
+PROPOSALS = ("unigram", "log_uniform", "uniform")
 
 
 @dataclass
@@ -56,7 +58,21 @@ INPUTS = Registry(
 
 
 @dataclass
-class EncoderOptions(Options):
+class AnyEncoderOptions(Options):
+    """What an encoder's options say about the rest of the config."""
+
+    @classmethod
+    def base_config(cls, given: dict[str, Any]) -> str | None:
+        """A built-in config whose `data`, `head` and `optim` keys become the defaults. `given` is not yet checked."""
+        return None
+
+    def vocabulary_keys(self, vocab: VocabConfig) -> VocabConfig:
+        """The `vocab` section, unless the encoder brings its own vocabulary."""
+        return vocab
+
+
+@dataclass
+class EncoderOptions(AnyEncoderOptions):
     dim: int = option(256, "width", least=1)
     dropout: float = option(0.0, "on the embeddings and after each layer", least=0, below=1)
 
@@ -105,7 +121,7 @@ class TransformerOptions(EncoderOptions):
 
 
 @dataclass
-class HfOptions(Options):
+class HfOptions(AnyEncoderOptions):
     """The body of a `transformers` causal model. Pretrained, it brings its tokenizer, embeddings and output matrix."""
 
     model: str | None = option(None, "a Hub name or a folder")
@@ -114,6 +130,23 @@ class HfOptions(Options):
     checkpointing: bool = option(False, "compute each layer again in the backward pass, to save memory")
     freeze: int = option(0, "how many of the lowest layers stay as they are, with the embeddings", least=0)
     distil_tokens: int = option(100_000, "tokens on which a new head learns from the pretrained one", least=1)
+
+    @classmethod
+    def base_config(cls, given: dict[str, Any]) -> str | None:
+        """The usual rate would wreck a pretrained model, and the usual head would throw its output matrix away."""
+        return None if str(given.get("pretrained")).lower() in ("false", "no", "n", "off", "0") else "finetune"
+
+    def vocabulary_keys(self, vocab: VocabConfig) -> VocabConfig:
+        if not self.pretrained:
+            return vocab
+        if vocab.file or vocab.learn or vocab.split in ("words", "characters"):
+            raise InputError(
+                "a pretrained model brings its own tokenizer: leave out vocab.file, vocab.learn and vocab.split, "
+                "or set encoder.pretrained=false"
+            )
+        if not self.model:
+            raise InputError("encoder.name=hf needs encoder.model: a Hub name, or a folder")
+        return ModelVocab(**asdict(replace(vocab, tokenizer=vocab.tokenizer or self.model)), model=self.model)
 
 
 ENCODERS = Registry(
@@ -168,14 +201,9 @@ class HsmOptions(MaxentOptions):
 class SampledOptions(MaxentOptions):
     negatives: int = option(1024, "words drawn for each group", least=1)
     groups: int = option(1, "parts of the batch that each get their own negatives", least=1)
-    proposal: str = option("unigram", "what negatives are drawn from", choices=(*UNIGRAM_PROPOSALS, "bigram"))
+    proposal: str = option("unigram", "what negatives are drawn from", choices=PROPOSALS)
     power: float = option(0.75, "exponent on the counts in the unigram proposal", least=0)
     replacement: bool = option(True, "false draws distinct words, and importance sampling adds the batch's targets")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.proposal == "bigram" and not self.replacement:
-            raise InputError("replacement=false needs one distribution for all tokens, so not proposal=bigram")
 
 
 @dataclass
@@ -187,8 +215,6 @@ class ImportanceOptions(SampledOptions):
 class DistributedImportanceOptions(SampledOptions):
     """Importance sampling with the table sharded across ranks, and negatives shared by all."""
 
-    proposal: str = option("unigram", "what negatives are drawn from", choices=UNIGRAM_PROPOSALS)
-
 
 @dataclass
 class NceOptions(SampledOptions):
@@ -198,8 +224,6 @@ class NceOptions(SampledOptions):
 @dataclass
 class NegativeSamplingOptions(SampledOptions):
     """Negative sampling. The proposal is added back to give probabilities."""
-
-    proposal: str = option("unigram", "what negatives are drawn from", choices=UNIGRAM_PROPOSALS)
 
 
 @dataclass

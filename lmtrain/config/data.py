@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lmtrain.config.options import Options, option
+from lmtrain.config import Options, option
 from lmtrain.runtime.errors import InputError
 
 BUILTIN_DATASET = "builtin:python-stdlib"

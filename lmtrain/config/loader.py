@@ -68,7 +68,7 @@ def load_config(source: str | None, overrides: Sequence[str] = ()) -> Config:
     if source is not None:
         path = _locate(source, Path())
         layers = [{"run": {"dir": f"runs/{path.stem}"}}, *(layer for _, layer in _read_layers(path, ()))]
-    config = config_from_dict(_resolve(_with_pretrained_defaults([*layers, _override_layer(overrides)])))
+    config = _resolved_over_base([*layers, _override_layer(overrides)])
     for split in SPLITS:  # so that `eval --split` finds the files from any directory
         patterns = getattr(config.data, split)
         patterns[:] = [os.path.abspath(os.path.expanduser(pattern)) for pattern in patterns]
@@ -80,6 +80,18 @@ def load_config(source: str | None, overrides: Sequence[str] = ()) -> Config:
 def config_files(source: str | None) -> list[Path]:
     """The file, and all that it extends."""
     return [] if source is None else [path for path, _ in _read_layers(_locate(source, Path()), ())]
+
+
+def stored_config(values: Layer) -> Config:
+    """As any release stored it."""
+    return config_from_dict(_without_retired_keys(values))
+
+
+def _without_retired_keys(layer: Layer) -> Layer:
+    """For what a run stored. Its model scores the same without them."""
+    if layer.get("head", {}).get("proposal") == "bigram":
+        layer = layer | {"head": layer["head"] | {"proposal": "unigram"}}
+    return layer
 
 
 def config_from_dict(values: Layer) -> Config:
@@ -134,7 +146,8 @@ def _read_layers(path: Path, children: tuple[Path, ...]) -> list[tuple[Path, Lay
             raise InputError(f"{path}: {unknown('section', str(section), [*SECTIONS, 'extends'])}")
         if not isinstance(values, dict | None):
             raise InputError(f"{path}: `{section}` must hold keys, not the value {values!r}")
-    return [*layers, (path, {section: values or {} for section, values in content.items()})]
+    layer = {section: values or {} for section, values in content.items()}
+    return [*layers, (path, _without_retired_keys(layer) if path.with_name("run.json").exists() else layer)]
 
 
 def _override_layer(overrides: Sequence[str]) -> Layer:
@@ -151,16 +164,16 @@ def _override_layer(overrides: Sequence[str]) -> Layer:
     return layer
 
 
-def _with_pretrained_defaults(layers: list[Layer]) -> Layer:
-    """The usual rate would wreck a pretrained model, and the usual head would throw its output matrix away."""
+def _resolved_over_base(layers: list[Layer]) -> Config:
+    """An encoder may name a built-in config whose keys suit it better than the usual defaults."""
     encoder = (merged := _merged(layers)).get("encoder", {})
-    if encoder.get("name") != "hf" or str(encoder.get("pretrained")).lower() in ("false", "no", "n", "off", "0"):
-        return merged
-    defaults = _merged([layer for _, layer in _read_layers(builtin_configs()["finetune"], ())])
-    merged = _merged([{section: defaults[section] for section in ("data", "head", "optim")}, *layers])
-    if merged["head"]["name"] == "hsm":
-        merged["head"].setdefault("tree", "learned_classes")
-    return merged
+    options: Any = COMPONENTS["encoder"].options_class(str(encoder.get("name", SECTIONS["encoder"]().name)))
+    if base := options.base_config(encoder):
+        defaults = _merged([layer for _, layer in _read_layers(builtin_configs()[base], ())])
+        merged = _merged([{section: defaults[section] for section in ("data", "head", "optim")}, *layers])
+        if hasattr(COMPONENTS["head"].options_class(str(merged["head"]["name"])), "tree"):
+            merged["head"].setdefault("tree", "learned_classes")
+    return config_from_dict(_resolve(merged))
 
 
 def _merged(layers: list[Layer]) -> Layer:

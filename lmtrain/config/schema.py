@@ -1,13 +1,13 @@
 """Every config key, with its default and meaning. `lmtrain list` prints them."""
 
 import re
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lmtrain.config import Options, option
 from lmtrain.config.components import ENCODERS, HEADS, INPUTS
-from lmtrain.config.data import SPLITS, DataConfig, ModelVocab, VocabConfig
-from lmtrain.config.options import Options, option
+from lmtrain.config.data import SPLITS, DataConfig, VocabConfig
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import matching_files
 
@@ -197,18 +197,8 @@ class Config:
         )
 
     @property
-    def _vocabulary(self) -> VocabConfig:
-        """`vocab`, unless a pretrained model brings its own."""
-        if self.encoder.name != "hf" or not self.encoder_options.pretrained:
-            return self.vocab
-        if self.vocab.file or self.vocab.learn or self.vocab.split in ("words", "characters"):
-            raise InputError(
-                "a pretrained model brings its own tokenizer: leave out vocab.file, vocab.learn and vocab.split, "
-                "or set encoder.pretrained=false"
-            )
-        if not (model := self.encoder_options.model):
-            raise InputError("encoder.name=hf needs encoder.model: a Hub name, or a folder")
-        return ModelVocab(**asdict(replace(self.vocab, tokenizer=self.vocab.tokenizer or model)), model=model)
+    def vocabulary_keys(self) -> VocabConfig:
+        return self.encoder_options.vocabulary_keys(self.vocab)
 
     def input_files(self) -> list[Path]:
         """The files and folders that the keys name, among them those of any component."""

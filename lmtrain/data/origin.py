@@ -49,7 +49,7 @@ class Origin:
                 f"{problem}: it began on commit {self.commit} of {self.dataset}. "
                 "Set data.revision to that, or choose another run.dir"
             )
-        if self.shards and self.shards != now.shards:  # earlier releases recorded none for a folder
+        if self.shards and self.shards != now.shards:  # a stored run may have none
             pairs = zip(_training_files(data, rules), self.shards, now.shards, strict=False)
             changed = next((path for path, before, after in pairs if before != after), "the set of files")
             raise InputError(f"{problem}: {changed} has changed. Restore it, or choose another run.dir")

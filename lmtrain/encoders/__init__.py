@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lmtrain.config import Class
 from lmtrain.config.components import ENCODERS, EncoderOptions
-from lmtrain.config.options import Class
 from lmtrain.encoders.dropout import dropout
 
 State = tuple[Tensor, ...]
@@ -26,6 +26,14 @@ class Encoder(nn.Module):
 
     #: How many inputs follow the T positions that get an output. An encoder that reads ahead gives no perplexity.
     lookahead_tokens = 0
+    #: How many positions its state holds, if it attends over a window. Evaluation sizes its batches by that.
+    window: int | None = None
+    #: The key that sets that window.
+    window_key = "data.seq_len"
+    #: "module:function" that builds the whole model, for an encoder that brings its own input and head.
+    builder: str | None = None
+    #: Whether it is the body of a `transformers` model, and can be exported as one.
+    has_transformers_form = False
 
     def __init__(self, options: Any, seq_len: int) -> None:
         super().__init__()
@@ -40,10 +48,12 @@ class Encoder(nn.Module):
     def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         raise NotImplementedError
 
-    def _drop(self, x: Tensor) -> Tensor:
+    def drop(self, x: Tensor) -> Tensor:
+        """The model applies this to the embeddings and to the hidden states."""
         return dropout(x, self.options.dropout, self.training)
 
-    def _drop_words(self, x: Tensor, ids: Tensor) -> Tensor:
+    def drop_words(self, x: Tensor, ids: Tensor) -> Tensor:
+        """The model applies this to the embeddings first."""
         return x
 
 

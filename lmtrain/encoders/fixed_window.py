@@ -38,5 +38,5 @@ class Feedforward(Encoder):
         padded = with_history(x, state, window - 1)
         hidden = torch.cat([padded[:, offset : offset + steps] for offset in range(window)], 2)  # [B, T, window * dim]
         for index, layer in enumerate(self.layers):
-            hidden = layer(self._drop(hidden) if index else hidden).tanh()
+            hidden = layer(self.drop(hidden) if index else hidden).tanh()
         return hidden, (padded[:, steps:],)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lmtrain.config.components import RecurrentOptions
 from lmtrain.encoders import Encoder, State
 from lmtrain.encoders.dropout import dropout
+from lmtrain.runtime.arithmetic import has_fast_bf16
 
 _WORD_SLOTS = 1 << 14  # words this far apart are dropped together, so a mask's cost doesn't grow with the vocabulary
 
@@ -28,7 +29,7 @@ class _Recurrent(Encoder):
     def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         embedded, carried = x, []  # for each layer, [B, 2 or 1, dim]: the LSTM's (h, c) or the GRU's h
         for index, layer in enumerate(self.layers):
-            x, start = self._drop(x) if index else x, state[index] if state else None
+            x, start = self.drop(x) if index else x, state[index] if state else None
             if self._must_leave_autocast(x.device.type):
                 with torch.autocast(x.device.type, enabled=False):
                     x, last = self._run(self._weight_dropped(layer), x.to(next(layer.parameters()).dtype), start)
@@ -38,12 +39,12 @@ class _Recurrent(Encoder):
         x = self.projection(x)
         return x + embedded if self.options.skip else x, tuple(carried)
 
-    def _drop(self, x: Tensor) -> Tensor:
+    def drop(self, x: Tensor) -> Tensor:
         if self.options.locked_dropout and self.training:
-            return x * super()._drop(torch.ones_like(x[:, :1]))
-        return super()._drop(x)
+            return x * super().drop(torch.ones_like(x[:, :1]))
+        return super().drop(x)
 
-    def _drop_words(self, x: Tensor, ids: Tensor) -> Tensor:
+    def drop_words(self, x: Tensor, ids: Tensor) -> Tensor:
         if not (self.options.word_dropout and self.training):
             return x
         return x * dropout(x.new_ones(_WORD_SLOTS), self.options.word_dropout, True)[ids % _WORD_SLOTS, None]
@@ -57,8 +58,8 @@ class _Recurrent(Encoder):
     def _must_leave_autocast(self, device: str) -> bool:
         if not torch.is_autocast_enabled(device):
             return False
-        if device == "cpu":  # on some processors oneDNN has no bf16 LSTM
-            return self.cell is nn.LSTM and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        if device == "cpu":  # without bf16 instructions, oneDNN's bf16 LSTM is slow or missing
+            return self.cell is nn.LSTM and not has_fast_bf16(torch.device(device))
         # Autocast runs cuDNN's recurrences in fp16, whatever it was asked for. A bf16 run doesn't scale its loss,
         # so small gradients would underflow.
         return torch.get_autocast_dtype(device) != torch.float16

@@ -48,10 +48,10 @@ class Transformer(Windowed):
         self.blocks = nn.ModuleList(_Block(options) for _ in range(options.layers))
         self.norm = nn.LayerNorm(self.dim)
 
-    def _encode(self, x: Tensor) -> Tensor:
-        return self._continue(x, ())[0]
+    def encode(self, x: Tensor) -> Tensor:
+        return self.encode_after(x, ())[0]
 
-    def _continue(self, x: Tensor, cache: State) -> tuple[Tensor, State]:
+    def encode_after(self, x: Tensor, cache: State) -> tuple[Tensor, State]:
         half, done = self.dim // self.options.heads // 2, cache[0].shape[2] if cache else 0
         frequencies = 10_000 ** -(torch.arange(half, device=x.device) / half)
         angles = torch.arange(done, done + x.shape[1], device=x.device)[:, None] * frequencies  # [T, half]

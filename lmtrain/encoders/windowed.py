@@ -23,7 +23,7 @@ class Windowed(Encoder):
 
     def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         if self.training:
-            return self._encode(x), ()
+            return self.encode(x), ()
         held, cache, outputs = state[0] if state else x[:, :0], state[1:], []
         while x.shape[1]:
             if held.shape[1] == self.window:
@@ -31,7 +31,7 @@ class Windowed(Encoder):
             room = self.window - held.shape[1]
             new, x = x[:, :room], x[:, room:]
             held = torch.cat([held, new], 1)
-            hidden, cache = self._continue(new if cache else held, cache)
+            hidden, cache = self.encode_after(new if cache else held, cache)
             outputs.append(hidden[:, -new.shape[1] :])
         return torch.cat(outputs, 1), (held, *cache)
 
@@ -39,10 +39,10 @@ class Windowed(Encoder):
     def stride(self) -> int:
         return max(1, self.window // 2)
 
-    def _encode(self, x: Tensor) -> Tensor:
+    def encode(self, x: Tensor) -> Tensor:
         """The hidden states of whole sequences."""
         raise NotImplementedError
 
-    def _continue(self, x: Tensor, cache: State) -> tuple[Tensor, State]:
+    def encode_after(self, x: Tensor, cache: State) -> tuple[Tensor, State]:
         """The hidden states of `x` after the cached positions, and a new cache of both."""
         raise NotImplementedError

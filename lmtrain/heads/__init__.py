@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import nn
 
+from lmtrain.config import Class
 from lmtrain.config.components import HEADS, HeadOptions
-from lmtrain.config.options import Class
 from lmtrain.heads.base import Head
 from lmtrain.runtime.errors import InputError
-from lmtrain.stats.corpus import checked_corpus
+from lmtrain.stats import checked_corpus
 
 __all__ = ["Head", "HeadOptions", "build_head", "head_names", "register_head"]
 
@@ -30,7 +30,7 @@ def build_head(
     Args:
         dim: the width of the hidden states.
         counts: [V] how often each id occurs, in any order. Zeros are allowed.
-        tokens: training text as ids, for learned trees, the bigram proposal and the short list's n-gram.
+        tokens: training text as ids, for learned trees and the short list's n-gram.
         words: the ids' spellings, for files that name words. Without them, files name ids.
         seed: for random and learned trees.
         tie: a [V, dim] embedding matrix to use as the output rows, in heads with a row for each word.

@@ -22,9 +22,9 @@ from lmtrain.heads.ranked import RankedHead
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.ranks import sum_numbers
 from lmtrain.runtime.transfer import upload
-from lmtrain.sparse.table import OutputTable, sharding_requested
+from lmtrain.sparse import OutputTable, sharding_requested
+from lmtrain.stats import Corpus
 from lmtrain.stats.bands import BandWeights, band_cutoffs, band_width
-from lmtrain.stats.corpus import Corpus
 
 
 class _Tail(nn.Module):
@@ -52,8 +52,8 @@ class AdaptiveSoftmax(RankedHead):
     def refresh(self) -> None:
         super().refresh()
         sizes = [tail.table.bias.numel() for tail in self.tails]
-        if self._is_collective:  # a shard doesn't tell the size of its table
-            sizes = np.diff([*band_cutoffs(self._word_counts(), self.options.cutoffs), self.vocab_size]).tolist()
+        if self.is_collective:  # a shard doesn't tell the size of its table
+            sizes = np.diff([*band_cutoffs(self.word_counts(), self.options.cutoffs), self.vocab_size]).tolist()
         if len(sizes) != len(self.tails) or sum(sizes) >= self.vocab_size:
             raise InputError(f"the saved clusters don't fit the head's {self.vocab_size:,} ids")
         self.top.restore(self.vocab_size - sum(sizes) + len(sizes), self.dim)
@@ -72,8 +72,8 @@ class AdaptiveSoftmax(RankedHead):
         return torch.stack([loss for _, loss in self._losses(table_softmax.summed_loss, hidden, target)]).sum()
 
     def compute_log_probs(self, hidden: Tensor, context: Tensor | None) -> Tensor:
-        self._require_whole()
-        top, frequent = softmax.logits(hidden, self.top.weight, self.top.bias).log_softmax(1), self._bounds()[0]
+        self.require_whole()
+        top, frequent = softmax.logits(hidden, self.top.weight, self.top.bias).log_softmax(1), self.bounds()[0]
         inside = [
             softmax.logits(tail(hidden), tail.table.weight, tail.table.bias).log_softmax(1)
             + top[:, frequent + index, None]
@@ -81,9 +81,9 @@ class AdaptiveSoftmax(RankedHead):
         ]
         return torch.cat([top[:, :frequent], *inside], 1)[:, self.ranks]
 
-    def _pair_log_probs(self, hidden: Tensor, owner: Tensor, ids: Tensor, context: Tensor) -> Tensor:
+    def compute_pair_log_probs(self, hidden: Tensor, owner: Tensor, ids: Tensor, context: Tensor) -> Tensor:
         """A state reads only the clusters that hold one of its ids, and each of those once."""
-        rank, bounds = self.ranks[ids].long(), self._bounds()
+        rank, bounds = self.ranks[ids].long(), self.bounds()
         cluster = torch.bucketize(rank, rank.new_tensor(bounds), right=True)
         top = softmax.logits(hidden, self.top.weight, self.top.bias).log_softmax(1)
         found = top[owner, torch.where(cluster == 0, rank, bounds[0] + cluster - 1)]
@@ -107,18 +107,18 @@ class AdaptiveSoftmax(RankedHead):
         for tail, projection in zip(self.tails, embeddings.projections, strict=True):
             tail.projection = projection
 
-    def _bounds(self) -> list[int]:
+    def bounds(self) -> list[int]:
         """The rank at which each tail starts, then V."""
         return list(accumulate([self.top.rows - len(self.tails), *(tail.table.rows for tail in self.tails)]))
 
     def _losses(self, loss: Callable[..., Tensor], hidden: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """(tokens, their loss) for the top softmax and for each tail that holds a target."""
-        rank, bounds, device = self._ranks_of(target), self._bounds(), hidden.device
+        rank, bounds, device = self._ranks_of(target), self.bounds(), hidden.device
         cluster = torch.bucketize(rank, rank.new_tensor(bounds), right=True)
         top_target = torch.where(cluster == 0, rank, bounds[0] + cluster - 1)
         yield torch.arange(len(rank), device=device), loss(hidden, self.top, upload(top_target, device))
         sizes = torch.bincount(cluster, minlength=len(bounds)).tolist()
-        used = sum_numbers(sizes) if self._is_collective else sizes
+        used = sum_numbers(sizes) if self.is_collective else sizes
         members = cluster.argsort(stable=True).split(sizes)
         for tail, start, tokens, is_used in zip(self.tails, bounds, members[1:], used[1:], strict=False):
             if is_used or not self.options.sparse:  # torch's DDP needs a gradient for every parameter
@@ -126,12 +126,12 @@ class AdaptiveSoftmax(RankedHead):
                 yield tokens, loss(tail(hidden.index_select(0, tokens)), tail.table, inside)
 
     def rows_per_token(self) -> float:
-        counts = self._word_counts()
-        clusters = np.split(counts.unigram[counts.by_frequency], self._bounds()[:-1])[1:]
+        counts = self.word_counts()
+        clusters = np.split(counts.unigram[counts.by_frequency], self.bounds()[:-1])[1:]
         return len(self.top.bias) + float(sum(len(cluster) * cluster.sum() for cluster in clusters))
 
     def describe_structure(self) -> str:
-        return f"cutoffs {self._bounds()[:-1]}"
+        return f"cutoffs {self.bounds()[:-1]}"
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if f"{prefix}settings" in state_dict:

@@ -11,7 +11,8 @@ from lmtrain.heads.kernels.softmax import chunk_elements
 from lmtrain.heads.state import StoredHead
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.limits import outside_graph
-from lmtrain.stats.corpus import Corpus
+from lmtrain.stats import Corpus
+from lmtrain.stats.trees import Tree
 
 
 class Head(StoredHead):
@@ -27,12 +28,16 @@ class Head(StoredHead):
     context_size = 0
     #: False if the scores weren't trained to be probabilities, so that their perplexity says little.
     calibrated = True
+    #: Whether its table is sharded even without `trainer.shard_head`.
+    shards_table = False
+    #: Whether it trains the plain softmax of a row for each word, as the output layer of a `transformers` model does.
+    is_plain_softmax = False
 
     def __init__(self, dim: int, corpus: Corpus, options: Any) -> None:
         super().__init__(dim, corpus.counts, options)
 
     @property
-    def _scoring_context(self) -> int:
+    def scoring_context(self) -> int:
         """How many preceding ids the distribution itself depends on."""
         return 0
 
@@ -53,7 +58,7 @@ class Head(StoredHead):
         if reduction == "none":
             return self._per_token(self.compute_loss, hidden, target, context, ignore_index)
         _, *kept = self._signature().select(hidden, target, context, ignore_index)
-        if not len(kept[0]) and not self._is_collective:
+        if not len(kept[0]) and not self.is_collective:
             return self._no_losses(kept[0]).sum()
         total = self.compute_summed_loss(*kept)
         return total / max(1, len(kept[0])) if reduction == "mean" else total
@@ -135,6 +140,14 @@ class Head(StoredHead):
         """[K] the log-probabilities of several ids in one context, for `hidden` [dim]."""
         return self.log_probs(hidden, context=context)[ids]
 
+    def word_tree(self) -> Tree | None:
+        """The tree of all words, if there is one. An export then holds it, and `lmtrain tree show` describes it."""
+        return None
+
+    def edge_log_probs(self, hidden: Tensor, context: Tensor) -> Tensor:
+        """[N, V + nodes] the log-probability of reaching each vertex of `word_tree` from its parent."""
+        raise NotImplementedError
+
     def rows_per_token(self) -> float:
         """How many output rows the training loss reads for a token, on average."""
         return self.vocab_size
@@ -147,7 +160,7 @@ class Head(StoredHead):
         """Uses the input's [V, dim] matrix as the output rows."""
         raise InputError(f"weights can't be tied: {type(self).__name__} has no full-width row for each word")
 
-    def _pair_log_probs(self, hidden: Tensor, owner: Tensor, ids: Tensor, context: Tensor) -> Tensor:
+    def compute_pair_log_probs(self, hidden: Tensor, owner: Tensor, ids: Tensor, context: Tensor) -> Tensor:
         """[M] the log-probability of `ids[m]` after `hidden[owner[m]]`. `owner` ascends, and names every state."""
         if len(ids) == len(hidden):
             return self.compute_log_prob(hidden, ids, context)
@@ -157,12 +170,12 @@ class Head(StoredHead):
             found[pairs] = log_probs[owner[pairs] - tokens.start, ids[pairs]]
         return found
 
-    def _losses_and_estimates(self, hidden: Tensor, target: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
+    def losses_and_estimates(self, hidden: Tensor, target: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's training loss, and its log-probability as far as training knows it, without a gradient."""
-        both = self._per_token(self._loss_with_estimate, hidden, target, context, IGNORE_INDEX, (2,))
+        both = self._per_token(self.compute_loss_and_estimate, hidden, target, context, IGNORE_INDEX, (2,))
         return both[..., 0], both[..., 1].detach()
 
-    def _loss_with_estimate(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
+    def compute_loss_and_estimate(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
         """[N, 2]. A head whose loss is no negative log-probability overrides this."""
         losses = self.compute_loss(hidden, target, context)
         return torch.stack([losses, -losses.detach()], 1)
@@ -174,7 +187,7 @@ class Head(StoredHead):
             yield tokens, self.compute_log_probs(hidden[tokens], None if context is None else context[tokens])
 
     def _signature(self) -> Signature:
-        return Signature(self.dim, self.vocab_size, self.context_size, self._scoring_context, self._dtype())
+        return Signature(self.dim, self.vocab_size, self.context_size, self.scoring_context, self._dtype())
 
     def _dtype(self) -> torch.dtype:
         first = next(self.parameters(), None)
@@ -202,7 +215,7 @@ class Head(StoredHead):
     ) -> Tensor:
         """`each` is the shape of one token's result."""
         positions, *kept = self._signature().select(hidden, target, context, ignore_index)
-        values = compute(*kept) if len(kept[0]) or self._is_collective else self._no_losses(kept[0]).view(0, *each)
+        values = compute(*kept) if len(kept[0]) or self.is_collective else self._no_losses(kept[0]).view(0, *each)
         if positions is not None:
             values = values.new_zeros(target.numel(), *each).index_copy(0, positions, values)
         return values.view((*target.shape, *each))

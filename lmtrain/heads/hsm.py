@@ -22,10 +22,10 @@ from lmtrain.heads.maxent import MaxentHead
 from lmtrain.runtime import jit
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.transfer import on_host, upload
-from lmtrain.sparse.table import OutputTable, sharding_requested
-from lmtrain.stats.corpus import Corpus, as_array
+from lmtrain.sparse import OutputTable, sharding_requested
+from lmtrain.stats import Corpus, as_array
+from lmtrain.stats.trees import Layout, Tree
 from lmtrain.stats.trees.build import build_tree
-from lmtrain.stats.trees.tree import Layout, Tree
 
 _SEARCH_TOKENS = 256  # contexts whose frontiers the plain search holds at once
 
@@ -43,7 +43,7 @@ class HierarchicalSoftmax(MaxentHead):
         self._add_maxent(corpus)
 
     @property
-    def _units(self) -> int:
+    def units(self) -> int:
         return self.tree.rows
 
     def refresh(self) -> None:
@@ -71,7 +71,7 @@ class HierarchicalSoftmax(MaxentHead):
 
     def compute_topk(self, hidden: Tensor, k: int, context: Tensor | None) -> tuple[Tensor, Tensor]:
         require_k(k, self.vocab_size)
-        self._require_whole()
+        self.require_whole()
         if self._fused(hidden):
             return tree_topk(hidden, k, *self._kernel_inputs(hidden, context))
         parts = []
@@ -82,7 +82,7 @@ class HierarchicalSoftmax(MaxentHead):
         return torch.cat([values for values, _ in parts]), torch.cat([ids for _, ids in parts])
 
     def compute_sample(self, hidden: Tensor, generator: torch.Generator | None, context: Tensor | None) -> Tensor:
-        self._require_whole()
+        self.require_whole()
         if self._fused(hidden):
             return tree_sample(hidden, generator, *self._kernel_inputs(hidden, context))
         return self._torch_tree().sample(hidden, generator, self._scorer(hidden, context))
@@ -90,13 +90,16 @@ class HierarchicalSoftmax(MaxentHead):
     def compute_log_probs_of(self, hidden: Tensor, ids: Tensor, context: Tensor) -> Tensor:
         return self.log_prob(hidden.expand(len(ids), -1), ids, context=context.expand(len(ids), -1))
 
-    def _pair_log_probs(self, hidden: Tensor, owner: Tensor, ids: Tensor, context: Tensor) -> Tensor:
+    def compute_pair_log_probs(self, hidden: Tensor, owner: Tensor, ids: Tensor, context: Tensor) -> Tensor:
         if self._fused(hidden):
             return tree_pair_log_probs(hidden, owner, ids, *self._kernel_inputs(hidden, context))
         return self.compute_log_prob(hidden[owner], ids, context[owner])
 
+    def word_tree(self) -> Tree:
+        return self.tree
+
     def rows_per_token(self) -> float:
-        return self.tree.rows_per_token(self._word_counts().unigram)
+        return self.tree.rows_per_token(self.word_counts().unigram)
 
     def describe_structure(self) -> str:
         path = "fused CPU kernel" if self._fused(self.nodes.bias) else "plain torch"
@@ -132,7 +135,7 @@ class HierarchicalSoftmax(MaxentHead):
         return self.options.fused and jit.runs_triton(hidden, self.nodes.weight, self.nodes.bias)
 
     def _logits(self, hidden: Tensor, context: Tensor | None) -> Tensor:
-        self._require_whole()
+        self.require_whole()
         return softmax.all_logits(hidden, self.nodes.weight, self.nodes.bias, self._features(context))
 
     def _kernel_inputs(self, hidden: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor, Layout, Features | None]:

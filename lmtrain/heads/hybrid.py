@@ -21,7 +21,7 @@ from lmtrain.heads.maxent import table_size
 from lmtrain.heads.ranked import RankedHead
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.transfer import upload
-from lmtrain.stats.corpus import Corpus
+from lmtrain.stats import Corpus
 from lmtrain.stats.sequences import Renumbered
 
 _COVERAGE = 0.9
@@ -45,7 +45,7 @@ class Hybrid(RankedHead):
         return self.frequent.context_size
 
     @property
-    def _scoring_context(self) -> int:
+    def scoring_context(self) -> int:
         return self.context_size
 
     def refresh(self) -> None:
@@ -63,8 +63,8 @@ class Hybrid(RankedHead):
         leaves, rare = self.frequent.compute_log_probs(hidden, context), self.rare.compute_log_probs(hidden, context)
         return torch.cat([leaves[:, :-1], leaves[:, -1:] + rare], 1)[:, self.ranks]
 
-    def _loss_with_estimate(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
-        parts = self.frequent._loss_with_estimate, self.rare._loss_with_estimate
+    def compute_loss_and_estimate(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
+        parts = self.frequent.compute_loss_and_estimate, self.rare.compute_loss_and_estimate
         return self._sum_of_parts(*parts, hidden, target, context)
 
     def _sum_of_parts(
@@ -73,7 +73,7 @@ class Hybrid(RankedHead):
         rank, rare_leaf, device = self._ranks_of(target), self.frequent.vocab_size - 1, hidden.device
         values = in_tree(hidden, upload(rank.clamp(max=rare_leaf), device), context)
         rare = torch.nonzero(rank >= rare_leaf)[:, 0]
-        if not len(rare) and not self._is_collective:
+        if not len(rare) and not self.is_collective:
             return self._reaching(self.rare, values)
         rare, inside = upload(rare, device), upload(rank[rare] - rare_leaf, device)
         context = None if context is None else context[rare]

@@ -14,6 +14,7 @@ from lmtrain.heads.sampled import SampledHead, Scores
 
 
 class ImportanceSampling(SampledHead):
+    is_plain_softmax = True
     corrects = True
     masks_hits = True
     adds_targets = True
@@ -35,8 +36,8 @@ class DistributedImportance(ImportanceSampling):
 
     shards_table = True
 
-    def _draw(self, target: Tensor, previous: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        negatives, negative_q, target_q = super()._draw(target, previous)
+    def _draw(self, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        negatives, negative_q, target_q = super()._draw(target)
         if self.table.is_sharded and self.options.replacement:
             dist.broadcast(negatives, 0)
             negative_q = self.proposal.probs[negatives]

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from lmtrain.config.components import NegativeSamplingOptions
 from lmtrain.heads.sampled import SampledHead, Scores
 from lmtrain.runtime.limits import first_order
-from lmtrain.stats.corpus import Corpus
+from lmtrain.stats import Corpus
 
 
 class _SummedSoftplus(torch.autograd.Function):
@@ -70,7 +70,7 @@ class NegativeSampling(SampledHead):
     def _estimate(self, scores: Scores, losses: Tensor) -> Tensor:
         return (scores.target + scores.target_log_expected - scores.negatives.logsumexp(2)).clamp(max=0)
 
-    def _exact_bias(self) -> Tensor:
+    def exact_bias(self) -> Tensor:
         return self.table.bias + self._own_probs().log().to(self._dtype())
 
     def _own_probs(self) -> Tensor:

@@ -15,7 +15,7 @@ from lmtrain.heads.base import Head
 from lmtrain.heads.kernels.maxent import LANES, Features
 from lmtrain.runtime import jit
 from lmtrain.runtime.errors import InputError
-from lmtrain.stats.corpus import Corpus
+from lmtrain.stats import Corpus
 from lmtrain.stats.sequences import history_hashes, multipliers
 
 _WEIGHTS_PER_TOKEN, _FEWEST_WEIGHTS, _MOST_WEIGHTS = 8, 1 << 16, 1 << 28
@@ -46,31 +46,31 @@ class MaxentHead(Head):
 
     def _add_maxent(self, corpus: Corpus) -> None:
         size = 0 if corpus.restoring else table_size(self.options, corpus)
-        self.register_module("maxent", MaxentTable(size + self._units) if self.options.maxent_order else None)
+        self.register_module("maxent", MaxentTable(size + self.units) if self.options.maxent_order else None)
 
     @property
-    def _units(self) -> int:
+    def units(self) -> int:
         return self.vocab_size
 
     @property
     def context_size(self) -> int:  # type: ignore[override]
-        return self._scoring_context
+        return self.scoring_context
 
     @property
-    def _scoring_context(self) -> int:
+    def scoring_context(self) -> int:
         return max(self.options.maxent_order - 1, 0)
 
     def refresh(self) -> None:
         if self.maxent is None and not self.options.maxent_order:
             return
         weight = torch.empty(0) if self.maxent is None else self.maxent.weight
-        if weight.shape[1:] != (LANES,) or weight.numel() < self._units:
+        if weight.shape[1:] != (LANES,) or weight.numel() < self.units:
             raise InputError(f"the saved max-ent table, of shape {list(weight.shape)}, doesn't fit the head")
 
     def _features(self, context: Tensor | None) -> Features | None:
         if self.maxent is None or context is None:
             return None
-        weight, bases = self.maxent.weight, self.maxent.bases(context[:, -self._scoring_context :], self._units)
+        weight, bases = self.maxent.weight, self.maxent.bases(context[:, -self.scoring_context :], self.units)
         fused = getattr(self.options, "fused", True) and jit.runs_compiled(weight)
         return Features(weight, bases, self.options.sparse, fused)
 

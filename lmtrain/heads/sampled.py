@@ -17,7 +17,7 @@ from lmtrain.heads.proposal import Proposal
 from lmtrain.heads.softmax import FlatHead
 from lmtrain.runtime.arithmetic import product
 from lmtrain.runtime.transfer import host_copy, on_host, paired
-from lmtrain.stats.corpus import Corpus
+from lmtrain.stats import Corpus
 
 _MASKED = -1e30  # finite, so that a token whose negatives are all masked still has finite gradients
 
@@ -43,13 +43,9 @@ class SampledHead(FlatHead):
         super().__init__(dim, corpus, options)
         self.proposal = Proposal(corpus, options)
 
-    @property
-    def context_size(self) -> int:  # type: ignore[override]
-        return max(self._scoring_context, int(self.options.proposal == "bigram"))
-
     def refresh(self) -> None:
         super().refresh()
-        self.proposal.require_fit(self.vocab_size, self.options.proposal == "bigram")
+        self.proposal.require_fit(self.vocab_size)
         self.proposal.refresh()
 
     def _sampled_loss(self, scores: Scores) -> Tensor:
@@ -58,11 +54,11 @@ class SampledHead(FlatHead):
     def _groups(self, tokens: int) -> int:
         return min(self.options.groups, tokens)
 
-    def _draw(self, target: Tensor, previous: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _draw(self, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         certain = None
         if not self.options.replacement:
             certain = on_host(target).numpy() if self.adds_targets else np.empty((len(target), 0), np.int64)
-        return self.proposal(target, previous, self.options.negatives, certain)
+        return self.proposal(target, self.options.negatives, certain)
 
     def _estimate(self, scores: Scores, losses: Tensor) -> Tensor:
         """The targets' log-probabilities, with the normaliser estimated from the negatives."""
@@ -75,9 +71,9 @@ class SampledHead(FlatHead):
             return self.table.no_scores(hidden)
         return self._sampled_loss(self._scores(hidden, target, context)).flatten()[: len(target)]
 
-    def _loss_with_estimate(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
+    def compute_loss_and_estimate(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
         if not self._groups(len(target)):
-            return super()._loss_with_estimate(hidden, target, context)
+            return super().compute_loss_and_estimate(hidden, target, context)
         losses = self._sampled_loss(scores := self._scores(hidden, target, context))
         with torch.no_grad():
             estimates = self._estimate(scores, losses)
@@ -96,13 +92,12 @@ class SampledHead(FlatHead):
 
         host = host_copy(target)
         hidden, target = grouped(hidden), grouped(target) if host is None else paired(grouped(target), grouped(host))
-        previous = grouped(context[:, -1]) if context is not None and self.options.proposal == "bigram" else None
-        negatives, negative_q, target_q = self._draw(target, previous)
+        negatives, negative_q, target_q = self._draw(target)
         rows, biases = self.table.lookup(torch.cat([target, negatives], 1), hidden.dtype)
         sizes = [target.shape[1], negatives.shape[1]]
         (target_rows, negative_rows), (target_bias, negative_bias) = rows.split(sizes, 1), biases.split(sizes, 1)
         log_expected = (draws * negative_q).log().to(hidden.dtype)
-        if self.corrects and not self._cap:
+        if self.corrects and not self.cap:
             negative_bias = negative_bias - log_expected
         if groups == 1:
             scores = product(hidden.squeeze(0), negative_rows.squeeze(0).T, negative_bias.squeeze(0)).to(hidden.dtype)
@@ -110,8 +105,8 @@ class SampledHead(FlatHead):
         else:
             scores = torch.baddbmm(negative_bias[:, None], hidden, negative_rows.mT).to(hidden.dtype)
         target_scores = (hidden * target_rows).sum(2) + target_bias
-        if self._cap:
-            target_scores, scores = soft_cap(target_scores, self._cap), soft_cap(scores, self._cap)
+        if self.cap:
+            target_scores, scores = soft_cap(target_scores, self.cap), soft_cap(scores, self.cap)
             scores = scores - log_expected[:, None] if self.corrects else scores
         if (features := self._features(context)) is not None:
             token = grouped(torch.arange(tokens, device=target.device))[..., None]

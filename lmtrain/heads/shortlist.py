@@ -19,12 +19,12 @@ from lmtrain.heads.kernels import softmax, table_softmax
 from lmtrain.heads.ranked import RankedHead
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.transfer import on_host, upload
-from lmtrain.sparse.table import OutputTable, sharding_requested
-from lmtrain.stats.corpus import Corpus, WordCounts, as_array
+from lmtrain.sparse import OutputTable, sharding_requested
+from lmtrain.stats import Corpus, WordCounts, as_array
+from lmtrain.stats.ngram import NgramModel
 from lmtrain.stats.ngram.files import read_ngram
 from lmtrain.stats.ngram.kneser_ney import estimate
 from lmtrain.stats.ngram.matched import MatchedNgram, match_words
-from lmtrain.stats.ngram.model import NgramModel
 from lmtrain.stats.ngram.trie import joined
 from lmtrain.stats.sequences import evenly_sampled
 
@@ -56,13 +56,13 @@ class Shortlist(RankedHead):
         return max(1, self._ngram.trie.order - 1)
 
     @property
-    def _scoring_context(self) -> int:
+    def scoring_context(self) -> int:
         return self.context_size
 
     def refresh(self) -> None:
         super().refresh()
         is_sharded = self.listed.is_sharded  # a shard doesn't tell the size of its table
-        listed = _listed_words(self._word_counts(), self.options) if is_sharded else self.listed.bias.numel()
+        listed = _listed_words(self.word_counts(), self.options) if is_sharded else self.listed.bias.numel()
         self.listed.restore(min(listed, self.vocab_size - 1), self.dim)
         self.gate.restore(1, self.dim)
         ids, unk, is_rare = as_array(self.ngram_ids), int(self.unk), self._host_ranks.numpy() >= listed
@@ -86,7 +86,7 @@ class Shortlist(RankedHead):
         return -self.compute_loss(hidden, target, context)
 
     def compute_log_probs(self, hidden: Tensor, context: Tensor | None) -> Tensor:
-        self._require_whole()
+        self.require_whole()
         gate = softmax.logits(hidden, self.gate.weight, self.gate.bias)
         listed = softmax.logits(hidden, self.listed.weight, self.listed.bias).log_softmax(1) + F.logsigmoid(-gate)
         rare = torch.from_numpy(self._tail.log_probs(self._history(context))).to(hidden) + F.logsigmoid(gate)
@@ -110,12 +110,12 @@ class Shortlist(RankedHead):
             raise InputError(f"this head needs the preceding {max(1, needed)} id(s) as context=")
         return on_host(context).numpy()
 
-    def _pair_log_probs(self, hidden: Tensor, owner: Tensor, ids: Tensor, context: Tensor) -> Tensor:
+    def compute_pair_log_probs(self, hidden: Tensor, owner: Tensor, ids: Tensor, context: Tensor) -> Tensor:
         return self.compute_log_prob(hidden[owner], ids, context[owner])
 
     def rows_per_token(self) -> float:
         listed = self.listed.rows
-        return 1 + listed * float(self._word_counts().unigram[self._host_ranks.numpy() < listed].sum())
+        return 1 + listed * float(self.word_counts().unigram[self._host_ranks.numpy() < listed].sum())
 
     def describe_structure(self) -> str:
         return f"{self.listed.rows:,} words on the list, the rest from a {self._ngram.trie.order}-gram"

@@ -14,16 +14,14 @@ from lmtrain.heads.kernels import softmax, table_softmax
 from lmtrain.heads.kernels.table_softmax import summed_loss
 from lmtrain.heads.maxent import MaxentHead
 from lmtrain.runtime.errors import InputError
-from lmtrain.sparse.table import OutputTable, sharding_requested
+from lmtrain.sparse import OutputTable, sharding_requested
+from lmtrain.stats import Corpus
 from lmtrain.stats.bands import BandWeights
-from lmtrain.stats.corpus import Corpus
 
 
 class FlatHead(MaxentHead):
-    #: Whether the table is sharded even without `trainer.shard_head`.
-    shards_table = False
     #: The soft cap on a pretrained model's logits, or 0.
-    _cap = 0.0
+    cap = 0.0
 
     def __init__(self, dim: int, corpus: Corpus, options: Any) -> None:
         super().__init__(dim, corpus, options)
@@ -35,26 +33,26 @@ class FlatHead(MaxentHead):
         self.table.restore(self.vocab_size, self.dim)
         super().refresh()
 
-    def _exact_bias(self) -> Tensor:
+    def exact_bias(self) -> Tensor:
         """The biases of the table's rows under which the softmax of the scores is the model's distribution."""
         return self.table.bias
 
     def compute_log_probs(self, hidden: Tensor, context: Tensor | None) -> Tensor:
-        self._require_whole()
+        self.require_whole()
         features = self._features(context)
-        return softmax.all_logits(hidden, self.table.weight, self._exact_bias(), features, self._cap).log_softmax(1)
+        return softmax.all_logits(hidden, self.table.weight, self.exact_bias(), features, self.cap).log_softmax(1)
 
     def compute_log_prob(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
-        features, bias = self._features(context), self._exact_bias()
-        if self._cap:
-            return -softmax.capped_cross_entropy(hidden, self.table.weight, bias, target, features, self._cap)
+        features, bias = self._features(context), self.exact_bias()
+        if self.cap:
+            return -softmax.capped_cross_entropy(hidden, self.table.weight, bias, target, features, self.cap)
         return -table_softmax.losses(hidden, self.table, target, features, bias)
 
     def compute_ranks(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
         if not self.table.is_sharded:
             return super().compute_ranks(hidden, target, context)
         features = self._features(context)
-        return table_softmax.sharded_ranks(hidden, self.table.weight, self._exact_bias(), target, features)
+        return table_softmax.sharded_ranks(hidden, self.table.weight, self.exact_bias(), target, features)
 
     def _target_scores(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
         rows, biases = self.table.lookup(target, hidden.dtype)
@@ -72,7 +70,9 @@ class FlatHead(MaxentHead):
 class Softmax(FlatHead):
     """Every row gets a gradient, so gradients are dense. The logits are computed in chunks."""
 
+    is_plain_softmax = True
+
     def compute_summed_loss(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
-        if self._cap:
+        if self.cap:
             return self.compute_loss(hidden, target, context).sum()
         return summed_loss(hidden, self.table, target, self._features(context))

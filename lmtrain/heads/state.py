@@ -13,10 +13,10 @@ from lmtrain.config.components import HEADS
 from lmtrain.runtime import jit
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import format_header, parse_stored, portable
-from lmtrain.sparse.table import Table
-from lmtrain.stats.corpus import WordCounts, as_array
+from lmtrain.sparse import Table
+from lmtrain.stats import WordCounts, as_array
 
-_VERSION = 3
+_VERSION = 4
 _RUNTIME_OPTIONS = ("sparse", "fused")  # they choose how to compute, so loading a state leaves them alone
 # Version 1 stored the Python class's name. These are the built-in classes as it knew them.
 _VERSION_1_NAMES = {
@@ -45,28 +45,32 @@ class StoredHead(nn.Module):
         self.dim, self.options = dim, options
         self.register_buffer("counts", torch.tensor(counts, dtype=torch.float64))
         self.register_buffer("settings", self._encoded_settings())
-        self.register_load_state_dict_post_hook(_after_load)
+        self.register_load_state_dict_post_hook(StoredHead.after_loading)
 
     @property
     def vocab_size(self) -> int:
         return len(self.counts)
 
     @property
-    def _is_collective(self) -> bool:
+    def is_collective(self) -> bool:
         """Whether the head is sharded. Other ranks then wait for its calls, which must be made with N = 0 too."""
         return any(isinstance(module, Table) and module.is_sharded for module in self.modules())
 
-    def _require_whole(self) -> None:
-        if self._is_collective:
+    def require_whole(self) -> None:
+        if self.is_collective:
             raise InputError("log_probs, topk and sample need the whole table: load the checkpoint in one process")
 
     def refresh(self) -> None:
         """Rebuilds whatever is derived from the buffers and options. Runs after `load_state_dict`."""
 
+    def after_loading(self, _: Any) -> None:
+        self.settings = self._encoded_settings()  # so that an old state is saved again in the current version
+        self.refresh()
+
     def extra_repr(self) -> str:
         return f"dim={self.dim}, vocab_size={self.vocab_size}, {self.options}"
 
-    def _word_counts(self) -> WordCounts:
+    def word_counts(self) -> WordCounts:
         return WordCounts(as_array(self.counts))
 
     def _identity(self) -> dict[str, Any]:
@@ -80,12 +84,11 @@ class StoredHead(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Casting a model to half precision must not round counts or sampling tables.
-        buffers = [(module, dict(module._buffers)) for module in self.modules()]
+        precise = {name: buffer for name, buffer in self.named_buffers() if buffer.dtype == torch.float64}
         super()._apply(fn, recurse)
-        for module, originals in buffers:
-            for name, original in originals.items():
-                if original is not None and original.dtype == torch.float64:
-                    module._buffers[name] = original.to(getattr(module, name).device)
+        for path, original in precise.items():
+            owner, _, name = path.rpartition(".")
+            setattr(self.get_submodule(owner), name, original.to(self.get_buffer(path).device))
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
@@ -94,12 +97,13 @@ class StoredHead(nn.Module):
         Each head's `refresh` then checks that the shapes fit together.
         """
         if (saved := state_dict.get(f"{prefix}settings")) is not None:
-            settings = parse_stored(bytes(saved.tolist()).decode(), "head", _VERSION, "the state_dict")
             ours = self._identity()
-            theirs = settings["head"] if settings["version"] > 1 else _version_1_identity(settings["shape"], ours)
+            settings = _migrated(parse_stored(bytes(saved.tolist()).decode(), "head", _VERSION, "the state_dict"), ours)
+            theirs = settings["head"]
             if theirs != ours:
                 raise InputError(f"the state_dict is from {_described(theirs)}, but this is {_described(ours)}")
             self.options = replace(self.options, **settings["options"])
+            state_dict.pop(f"{prefix}proposal.bigram_rows", None)  # up to version 3
             if (counts := state_dict.get(f"{prefix}counts")) is not None and counts.shape != self.counts.shape:
                 raise InputError(f"the state_dict has counts of shape {list(counts.shape)} for {self.vocab_size} ids")
             for name, tensor in (*self.named_parameters(), *self.named_buffers()):
@@ -108,9 +112,12 @@ class StoredHead(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-def _after_load(head: StoredHead, _: Any) -> None:
-    head.settings = head._encoded_settings()  # so that an old state is saved again in the current version
-    head.refresh()
+def _migrated(settings: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
+    if settings["version"] == 1:
+        settings["head"] = _version_1_identity(settings["shape"], ours)
+    if settings["version"] < 4 and settings["options"].get("proposal") == "bigram":  # whose scores don't depend on it
+        settings["options"]["proposal"] = "unigram"
+    return settings
 
 
 def _version_1_identity(shape: str, ours: dict[str, Any]) -> dict[str, Any]:

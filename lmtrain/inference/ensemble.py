@@ -15,13 +15,17 @@ from lmtrain.data.held_out import shares_a_file
 from lmtrain.data.rows import TODAY
 from lmtrain.data.sources import LocalFiles, find_files, split_source
 from lmtrain.data.token_files import Text
+from lmtrain.inference import Scorer
 from lmtrain.inference.evaluate import BATCH_SIZE, RUN_UP, SEGMENT, Segments, evaluate
 from lmtrain.inference.evaluation import Evaluation, Tally
-from lmtrain.inference.scorers import Mixture, Network, Ngram, Scorer, open_scorer
+from lmtrain.inference.mixture import Mixture, Renumbered
+from lmtrain.inference.network import Network
+from lmtrain.inference.ngram import Matched, Ngram
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
-from lmtrain.stats.ngram.files import read_ngram
+from lmtrain.stats.ngram.files import is_ngram_file, read_ngram
 from lmtrain.storage.checkpoint import Checkpoint, checkpoints_in
+from lmtrain.storage.folders import open_model
 
 _SPLIT_NAMES = {"valid": "validation", "test": "test"}
 
@@ -34,11 +38,13 @@ def split_text(checkpoint: Checkpoint, split: str, data: DataConfig | None = Non
     if split == "test" or (split == "valid" and data.valid):
         if not vocabulary.rules.parts_files and shares_a_file(data, split):
             raise _leak(checkpoint.path, split)
-        return encode_text(split_source(checkpoint.origin.pinned(data), split, vocabulary.rules), vocabulary, data.mode)
+        return encode_text(
+            split_source(checkpoint.run.origin.pinned(data), split, vocabulary.rules), vocabulary, data.mode
+        )
     config = checkpoint.config  # it knows what was held out
-    prepared = prepare(config.data, config._vocabulary, vocabulary, checkpoint.origin.commit)
+    prepared = prepare(config.data, config.vocabulary_keys, vocabulary, checkpoint.run.origin.commit)
     shards = len(prepared.source(config.data, "train").shards()) if config.data.streaming else None
-    if prepared.run_fingerprint(shards) != checkpoint.training["text"]:
+    if prepared.run_fingerprint(shards) != checkpoint.run.text:
         raise InputError(
             f"the text of {checkpoint.path} has changed since it was trained, so what was held out is unknown. "
             "Restore it, or name a file with --data or --valid"
@@ -53,6 +59,22 @@ def _leak(model: object, split: str, advice: str = "") -> InputError:
         f"{model} was trained on the {_SPLIT_NAMES[split]} text, so a perplexity or a weight from it would be wrong. "
         f"Name unseen text with --data, and give a mixture --valid or --weights. {advice}".rstrip()
     )
+
+
+def open_scorer(location: str, device: str | torch.device | None = None) -> Network | Ngram:
+    if is_ngram_file(Path(location).expanduser()):
+        return Ngram(read_ngram(location, say))
+    return Network(open_model(location), device)
+
+
+def _mixture_of(models: Sequence[Network | Ngram], names: Sequence[str]) -> Mixture:
+    """Over the first network's words, or else the first n-gram model's."""
+    words = next((model for model in models if isinstance(model, Network)), models[0]).vocabulary
+    members = [
+        Renumbered(model, words, name) if isinstance(model, Network) else Matched(model.model, words, name)
+        for model, name in zip(models, names, strict=True)
+    ]
+    return Mixture(members)
 
 
 class Ensemble:
@@ -72,7 +94,7 @@ class Ensemble:
         self.networks = [model for model in self.models if isinstance(model, Network)]
         data = self.networks[0].checkpoint.config.data if self.networks else DataConfig()
         self._data, self._format = replace(data, **reading), reading.get("format")  # type: ignore[arg-type]
-        self.scorer: Scorer = Mixture.of(self.models, self.names) if self.models[1:] else self.models[0]
+        self.scorer: Scorer = _mixture_of(self.models, self.names) if self.models[1:] else self.models[0]
 
     def weigh(
         self, weights: Sequence[float] | None, file: str | None, *, by_row: bool, named: str = "--weights"

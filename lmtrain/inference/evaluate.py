@@ -15,13 +15,13 @@ from torch import Tensor
 from lmtrain.data.batches import IGNORE, Spans, cut_by_budget, gather, row_bounds
 from lmtrain.data.token_files import Text, is_among
 from lmtrain.encoders import State
-from lmtrain.encoders.windowed import Windowed
 from lmtrain.inference.evaluation import Evaluation, Tally, last_items, perplexity, ranking_metrics
-from lmtrain.model import LanguageModel, Positions
+from lmtrain.model import LanguageModel
+from lmtrain.model.positions import Positions
 from lmtrain.runtime import ranks
 from lmtrain.runtime.arithmetic import true_float32
 from lmtrain.runtime.console import progress
-from lmtrain.stats.corpus import as_array
+from lmtrain.stats import as_array
 
 SEGMENT, RUN_UP = 4096, 256
 BATCH_SIZE = 32  # sequences on a rank
@@ -76,7 +76,7 @@ def _exactly(device: torch.device) -> Iterator[None]:
 def _chunks(model: LanguageModel, text: Text, spans: Spans) -> Iterator[Scored]:
     """This rank's part of a batch. All ranks yield equally often, some with N = 0, as sharded tables need."""
     rows = len(spans.feed)
-    if isinstance(model.encoder, Windowed):
+    if model.encoder.window:
         rows = max(1, _CACHED_TOKENS // min(model.encoder.window, spans.length())) * ranks.place().world
     for first in range(0, len(spans.feed), rows):
         yield from _chunks_of_rows(model, text, spans.take(slice(first, first + rows)))

@@ -12,15 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from lmtrain.data.vocabulary import UNKNOWN
+from lmtrain.inference import Memory, Scorer
 from lmtrain.inference.lines import UnknownPolicy
-from lmtrain.inference.scorers import Scorer
-from lmtrain.inference.steppers import Memory, stepper_for
 from lmtrain.runtime.errors import InputError
 
 Spelling = tuple[int, ...]
 
 _KEPT_SPELLINGS = 1 << 18
 _BATCH = 1024  # histories in one call of the model
+_FOREIGN_STATE = "expected a state from this model's `start` or `advance`"
 _ANY_POLICY = UnknownPolicy("unk")  # for tokens that are known
 
 
@@ -61,14 +61,15 @@ class _SoleTokens(dict[str, int]):
 
 class WordScorer:
     def __init__(self, scorer: Scorer) -> None:
-        self.stepper, self._vocabulary = stepper_for(scorer), scorer.vocabulary
+        scorer.require_causal()
+        self._scorer, self._vocabulary = scorer, scorer.vocabulary
         self.end: Spelling = (scorer.vocabulary.eos,)
         self.spell = lru_cache(_KEPT_SPELLINGS)(self._spell)
         self._sole_tokens = [_SoleTokens(partial(self._spell, is_first=is_first)) for is_first in (False, True)]
 
     @cached_property
     def start(self) -> History:
-        return History(*self.stepper.read([self.end]))
+        return History(*self._scorer.read([self.end]))
 
     def knows(self, word: str) -> bool:
         return all(token < UNKNOWN for token in self.spell(word, True))
@@ -77,14 +78,14 @@ class WordScorer:
         behind = [(each, *held) for each in dict.fromkeys(histories) if (held := each.held)[1] >= 0]
         for first in range(0, len(behind), _BATCH):
             waiting, memories, tokens = zip(*behind[first : first + _BATCH], strict=True)
-            for history, memory in zip(waiting, self.stepper.advance(memories, np.array(tokens)), strict=True):
+            for history, memory in zip(waiting, self._scorer.advance(memories, np.array(tokens)), strict=True):
                 history.held = memory, -1
         return [history.held[0] for history in histories]
 
     def score_word(self, history: History, is_first: bool, word: str, policy: UnknownPolicy) -> tuple[float, History]:
         """`score_words` for a search that asks for one word at a time."""
         if (token := self._sole_tokens[is_first][word]) >= 0:
-            [log_prob] = self.stepper.log_probs(self.memories([history]), np.zeros(1, np.int64), np.array([token]))
+            [log_prob] = self._scorer.next_log_probs(self.memories([history]), np.zeros(1, np.int64), np.array([token]))
             return float(log_prob), history.after(token)
         [log_prob], [before], [last] = self.score_words([history], [is_first], [[word]], policy)
         return float(log_prob), before.after(int(last))
@@ -138,10 +139,11 @@ class WordScorer:
         is_new = np.concatenate([[True], owner[1:] != owner[:-1]])
         memories, owner = self.memories([histories[place] for place in owner[is_new].tolist()]), is_new.cumsum() - 1
         if len(memories) <= _BATCH:
-            return self.stepper.log_probs(memories, owner, ids)
+            return self._scorer.next_log_probs(memories, owner, ids)
         firsts = range(0, len(memories), _BATCH)
         parts = zip(firsts, *(np.split(each, owner.searchsorted(firsts[1:])) for each in (owner, ids)), strict=True)
-        return np.concatenate([self.stepper.log_probs(memories[i : i + _BATCH], o - i, t) for i, o, t in parts])
+        score = self._scorer.next_log_probs
+        return np.concatenate([score(memories[i : i + _BATCH], own - i, tokens) for i, own, tokens in parts])
 
     def _spell(self, word: str, is_first: bool) -> Spelling:
         """The tokens that the word adds to a line. Those of subwords and characters hold the space before it."""
@@ -189,8 +191,13 @@ class State:
             raise InputError(f"n can't be negative, but is {n}")
         return [words if n is None else words[max(0, len(words) - n) :] for words, _ in self._hypotheses]
 
+    def hypotheses_for(self, owner: object) -> tuple[Hypothesis, ...]:
+        if self._owner is not owner:
+            raise InputError(_FOREIGN_STATE)
+        return self._hypotheses
+
 
 def hypotheses_of(state: State, owner: object) -> tuple[Hypothesis, ...]:
-    if not isinstance(state, State) or state._owner is not owner:
-        raise InputError("expected a state from this model's `start` or `advance`")
-    return state._hypotheses
+    if not isinstance(state, State):
+        raise InputError(_FOREIGN_STATE)
+    return state.hypotheses_for(owner)

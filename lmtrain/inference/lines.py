@@ -10,8 +10,8 @@ import numpy as np
 
 from lmtrain.data.token_files import Text, warn_if_mostly_unknown
 from lmtrain.data.vocabulary import UNKNOWN, Vocabulary
+from lmtrain.inference import Scorer
 from lmtrain.inference.evaluation import spelling_cost
-from lmtrain.inference.scorers import Scorer
 from lmtrain.runtime.errors import InputError
 
 _BLOCK_CHARACTERS = 1 << 19

@@ -13,10 +13,9 @@ from torch import Tensor
 
 from lmtrain.data.rows import encodable
 from lmtrain.data.vocabulary import OUTSIDE
+from lmtrain.inference import Memory, Scorer
 from lmtrain.inference.histories import Hypothesis, Scored, State, WordScorer, hypotheses_of
 from lmtrain.inference.lines import UnknownPolicy, score_lines
-from lmtrain.inference.scorers import Scorer
-from lmtrain.inference.steppers import Memory
 from lmtrain.runtime.errors import InputError
 
 if TYPE_CHECKING:
@@ -35,7 +34,6 @@ class Model:
 
     def __init__(self, scorer: Scorer) -> None:
         self._scorer, self._vocabulary, self._words = scorer, scorer.vocabulary, WordScorer(scorer)
-        self._stepper = self._words.stepper
 
     def score(self, sentences: Iterable[str], *, oov: str | None = None, oov_penalty: float = 0.0) -> list[float]:
         """Each sentence's log-probability, with its `<eos>`.
@@ -117,10 +115,10 @@ class Model:
         if isinstance(prefix, State):
             memories = self._words.memories([each.history for each in hypotheses_of(prefix, self)])
         else:
-            memories = self._stepper.read([self._prefix_ids(*each) for each in zip(prefix, typed, strict=True)])
+            memories = self._scorer.read([self._prefix_ids(*each) for each in zip(prefix, typed, strict=True)])
         most = min(k + max(map(len, banned), default=0), len(self._vocabulary))
         free = [memory for memory, start in zip(memories, typed, strict=True) if not start]
-        best, found = iter(self._stepper.topk(free, most) if free else ()), []
+        best, found = iter(self._scorer.topk(free, most) if free else ()), []
         for memory, start, left_out in zip(memories, typed, banned, strict=True):
             values, ids = self._best_completions(memory, start, most) if start else next(best)
             kept = [pair for pair in zip(ids.tolist(), values.tolist(), strict=True) if pair[0] not in left_out]
@@ -144,14 +142,14 @@ class Model:
                 "temperature and max_tokens can't be negative, top_p must be in (0, 1] and top_k above 0: got "
                 f"temperature={temperature}, max_tokens={max_tokens}, top_p={top_p}, top_k={top_k}"
             )
-        generator = torch.Generator(self._stepper.device)
+        generator = torch.Generator(self._scorer.device)
         generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
-        [memory], ids = self._stepper.read([self._prefix_ids(prompt)]), list[int]()
+        [memory], ids = self._scorer.read([self._prefix_ids(prompt)]), list[int]()
         while len(ids) < max_tokens:
             if (word := self._choose(memory, temperature, top_k, top_p, generator)) == self._vocabulary.eos:
                 break
             ids.append(word)
-            [memory] = self._stepper.advance([memory], np.array([word]))
+            [memory] = self._scorer.advance([memory], np.array([word]))
         return self._vocabulary.continued(prompt, ids)
 
     def _policy(self, oov: str | None, penalty: float) -> UnknownPolicy:
@@ -165,11 +163,11 @@ class Model:
         self, memory: Memory, temperature: float, top_k: int | None, top_p: float, generator: torch.Generator
     ) -> int:
         if temperature == 1 and top_k is None and top_p == 1:
-            return self._stepper.sample(memory, generator)
+            return self._scorer.sample(memory, generator)
         if temperature and top_k is None:
-            values, ids = self._stepper.distribution(memory).sort(descending=True)
+            values, ids = self._scorer.distribution(memory).sort(descending=True)
         else:
-            [(values, ids)] = self._stepper.topk([memory], min(top_k or 1, len(self._vocabulary)) if temperature else 1)
+            [(values, ids)] = self._scorer.topk([memory], min(top_k or 1, len(self._vocabulary)) if temperature else 1)
         if temperature == 0:
             return int(ids)
         probs = ((values - values[0]).double() / temperature).softmax(0)
@@ -185,10 +183,10 @@ class Model:
         return [unk if index == OUTSIDE else index for row in rows for index in (eos, *row)]
 
     def _best_completions(self, memory: Memory, typed: str, k: int) -> tuple[Tensor, Tensor]:
-        ids = torch.from_numpy(self._spelled(typed, whole=False)).to(self._stepper.device)
+        ids = torch.from_numpy(self._spelled(typed, whole=False)).to(self._scorer.device)
         if not len(ids):
             return ids, ids
-        values, places = self._stepper.log_probs_of(memory, ids).topk(min(k, len(ids)))
+        values, places = self._scorer.log_probs_of(memory, ids).topk(min(k, len(ids)))
         return values, ids[places]
 
     def _ids_of(self, words: list[str]) -> set[int]:

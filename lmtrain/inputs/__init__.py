@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lmtrain.config import Class
 from lmtrain.config.components import INPUTS, InputOptions
-from lmtrain.config.options import Class
 from lmtrain.runtime.errors import InputError
-from lmtrain.stats.corpus import Corpus
+from lmtrain.stats import Corpus
 
 __all__ = ["Input", "InputOptions", "input_names", "register_input"]
 
@@ -22,11 +22,20 @@ class Input(nn.Module):
     """
 
     #: How many earlier ids the input reads. If any, the model passes them to `forward` as a second argument.
-    _history = 0
+    history = 0
+    #: Whether it is one [V, dim] matrix and nothing more, as the embeddings of a `transformers` model are.
+    is_plain_table = False
+    #: The submodule that is a table with a full-width row for each word, or "" for itself. `run.init_from` copies it.
+    word_table: str | None = None
 
     def __init__(self, dim: int, corpus: Corpus, options: Any) -> None:
         super().__init__()
         self.dim, self.vocab_size, self.options = dim, len(corpus.counts), options
+
+    @classmethod
+    def without_history(cls, options: Any) -> Any:
+        """The options under which it reads no earlier ids. Those would show a two-sided encoder its target."""
+        return options
 
     def forward(self, ids: Tensor) -> Tensor:
         raise NotImplementedError

@@ -16,9 +16,9 @@ from lmtrain.config.components import AdaptiveInputOptions
 from lmtrain.inputs import Input
 from lmtrain.runtime.limits import outside_graph
 from lmtrain.runtime.transfer import on_host, upload
-from lmtrain.sparse.table import Table, sharding_requested
+from lmtrain.sparse import Table, sharding_requested
+from lmtrain.stats import Corpus
 from lmtrain.stats.bands import BandWeights, band_cutoffs, band_width
-from lmtrain.stats.corpus import Corpus
 
 
 class _Band(nn.Module):
@@ -34,8 +34,8 @@ class _Band(nn.Module):
 class AdaptiveInput(Input):
     def __init__(self, dim: int, corpus: Corpus, options: AdaptiveInputOptions) -> None:
         super().__init__(dim, corpus, options)
-        self._ranks, self._starts = corpus.ranks, np.array([0, *band_cutoffs(corpus, options.cutoffs)])
-        sizes = np.diff([*self._starts, self.vocab_size]).tolist()
+        self.ranks, self.starts = corpus.ranks, np.array([0, *band_cutoffs(corpus, options.cutoffs)])
+        sizes = np.diff([*self.starts, self.vocab_size]).tolist()
         # As in the head, the first band is never sharded, and has a row for each cluster after its words.
         sizes[0] += len(sizes) - 1
         self.bands: Any = nn.ModuleList(
@@ -46,12 +46,12 @@ class AdaptiveInput(Input):
     @outside_graph
     def forward(self, ids: Tensor) -> Tensor:
         """The host sorts the ids into bands. Empty bands are looked up too, since other ranks may wait for that."""
-        ranks = self._ranks[on_host(ids).numpy().reshape(-1)]
+        ranks = self.ranks[on_host(ids).numpy().reshape(-1)]
         order = np.argsort(ranks, kind="stable")
-        members = np.split(ranks[order], np.searchsorted(ranks[order], self._starts[1:]))
+        members = np.split(ranks[order], np.searchsorted(ranks[order], self.starts[1:]))
         parts = [
             band(upload(torch.from_numpy(own - start), ids.device))
-            for band, own, start in zip(self.bands, members, self._starts, strict=True)
+            for band, own, start in zip(self.bands, members, self.starts, strict=True)
         ]
         place = upload(torch.from_numpy(np.argsort(order)), ids.device)
         return torch.cat(parts).index_select(0, place).view(*ids.shape, self.dim)

@@ -8,6 +8,7 @@ the stored format.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -20,9 +21,9 @@ from lmtrain.runtime import jit
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.limits import outside_graph
 from lmtrain.runtime.transfer import on_host, upload, upload_arrays
+from lmtrain.sparse import Table, sharding_requested
 from lmtrain.sparse.gradients import sum_by
-from lmtrain.sparse.table import Table, sharding_requested
-from lmtrain.stats.corpus import Corpus
+from lmtrain.stats import Corpus
 from lmtrain.stats.sequences import history_hashes
 from lmtrain.stats.trees.build import learned_classes
 
@@ -60,11 +61,13 @@ def _code_points(words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
 
 
 class FeaturesInput(Input):
+    word_table = "words"
+
     word_classes: Tensor
 
     def __init__(self, dim: int, corpus: Corpus, options: FeaturesOptions) -> None:
         super().__init__(dim, corpus, options)
-        sharded, self._history = sharding_requested(), options.word_order - 1
+        sharded, self.history = sharding_requested(), options.word_order - 1
         self.words = Table(self.vocab_size, dim, std=STD, sharded=sharded)
         if options.word_order > 1:
             rows = min(max(int(corpus.counts.sum()) // _TOKENS_PER_ROW, self.vocab_size), _MOST_ROWS)
@@ -78,17 +81,21 @@ class FeaturesInput(Input):
             classes = np.zeros(self.vocab_size, np.int64) if corpus.restoring else learned_classes(corpus, count)
             self.register_buffer("word_classes", torch.from_numpy(classes))
             self._host_classes = self.word_classes
-            self.register_load_state_dict_post_hook(_check_classes)
+            self.register_load_state_dict_post_hook(FeaturesInput.check_classes)
+
+    @classmethod
+    def without_history(cls, options: FeaturesOptions) -> FeaturesOptions:
+        return replace(options, word_order=1)
 
     @outside_graph
     def forward(self, ids: Tensor, before: Tensor | None = None) -> Tensor:
         """`before` holds the ids that precede `ids`, as far as the text has any. Rows are found on the host."""
         embedded = self._alone(ids)
-        if not self._history:
+        if not self.history:
             return embedded
         text = on_host(ids) if before is None else torch.cat([on_host(before), on_host(ids)], 1)
-        padded = nn.functional.pad(text, (self._history + ids.shape[1] - text.shape[1], 0), value=-1)
-        hashes = history_hashes(padded.unfold(1, self._history + 1, 1).flatten(0, 1))[:, 1:]
+        padded = nn.functional.pad(text, (self.history + ids.shape[1] - text.shape[1], 0), value=-1)
+        hashes = history_hashes(padded.unfold(1, self.history + 1, 1).flatten(0, 1))[:, 1:]
         rows = upload(hashes.T.remainder(self.ngrams.rows).unflatten(1, ids.shape), ids.device)
         return sum(self.ngrams(rows), embedded)
 
@@ -117,8 +124,7 @@ class FeaturesInput(Input):
         sums = sum_by(self.spellings(upload(torch.from_numpy(rows), device)), owner, len(sizes))
         return (sums / sizes[:, None]).index_select(0, place)
 
-
-def _check_classes(features: FeaturesInput, _: object) -> None:
-    features._host_classes = loaded = features.word_classes.cpu()
-    if loaded.min() < 0 or loaded.max() >= features.classes.rows:
-        raise InputError(f"the saved word classes don't fit the input's {features.classes.rows - 1} classes")
+    def check_classes(self, _: object) -> None:
+        self._host_classes = loaded = self.word_classes.cpu()
+        if loaded.min() < 0 or loaded.max() >= self.classes.rows:
+            raise InputError(f"the saved word classes don't fit the input's {self.classes.rows - 1} classes")

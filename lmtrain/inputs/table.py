@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from lmtrain.config.components import TableOptions
 from lmtrain.inputs import Input
 from lmtrain.runtime.transfer import on_host, upload
-from lmtrain.sparse.table import Table, sharding_requested
-from lmtrain.stats.corpus import Corpus
+from lmtrain.sparse import Table, sharding_requested
+from lmtrain.stats import Corpus
 
 STD = 0.1
 
@@ -33,6 +33,9 @@ class RowStart(NamedTuple):
 
 
 class TableInput(Table, Input):
+    is_plain_table = True
+    word_table = ""
+
     def __init__(self, dim: int, corpus: Corpus, options: TableOptions) -> None:
         Input.__init__(self, dim, corpus, options)
         self._allocate(self.vocab_size, dim, std=STD, sparse=True, sharded=sharding_requested())
@@ -40,7 +43,7 @@ class TableInput(Table, Input):
 
     def start_rows_with(self, start: RowStart) -> None:
         self._start = start
-        self._history = 1  # there is none where a sequence begins
+        self.history = 1  # there is none where a sequence begins
 
     def forward(self, ids: Tensor, before: Tensor | None = None) -> Tensor:
         if self._start:  # on the host, which keeps a copy to find the distinct rows in

@@ -1,11 +1,13 @@
 """The language model: an input, an encoder and a head. It reads tokens and a state, and returns positions."""
 
-from dataclasses import replace
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lmtrain.config.components import ENCODERS, HEADS, INPUTS, FeaturesOptions
+from lmtrain.config.components import ENCODERS, HEADS, INPUTS
 from lmtrain.config.schema import Architecture
 from lmtrain.encoders import Encoder, State
 from lmtrain.heads.base import Head
@@ -15,8 +17,15 @@ from lmtrain.model.pointer import Pointer, Window
 from lmtrain.model.positions import Positions
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.transfer import on_host, upload
-from lmtrain.sparse.table import Table, sharding
-from lmtrain.stats.corpus import Corpus
+from lmtrain.sparse import Table, sharding
+from lmtrain.stats import Corpus
+
+
+def build_model(architecture: Architecture, corpus: Corpus, saved: Mapping[str, Any] | None = None) -> "LanguageModel":
+    """`saved` are the weights that the caller will load into it, if any."""
+    if builder := ENCODERS.component(architecture.encoder.name).builder:
+        return pkgutil.resolve_name(builder)(architecture, corpus, saved)
+    return LanguageModel(architecture, corpus)
 
 
 def wants_sharding(architecture: Architecture) -> bool:
@@ -27,7 +36,7 @@ def wants_sharding(architecture: Architecture) -> bool:
 def _placements(architecture: Architecture) -> tuple[bool, bool]:
     """Whether the input's table is sharded, and whether the head's is. A tied table is if either asks for it."""
     input_ = architecture.shard_embeddings
-    head = architecture.shard_head or getattr(HEADS.component(architecture.head.name), "shards_table", False)
+    head = architecture.shard_head or HEADS.component(architecture.head.name).shards_table
     return (input_ or head,) * 2 if architecture.tie else (input_, head)
 
 
@@ -41,12 +50,14 @@ class LanguageModel(nn.Module):
         super().__init__()
         input_, (name, options), head = architecture.input, architecture.encoder, architecture.head
         self.encoder: Encoder = ENCODERS.component(name)(options, architecture.seq_len) if encoder is None else encoder
-        if isinstance(input_.options, FeaturesOptions) and not self.is_causal:  # later n-grams hold the target
-            input_ = input_._replace(options=replace(input_.options, word_order=1))
+        input_class = INPUTS.component(input_.name)
+        input_options = input_.options if self.is_causal else input_class.without_history(input_.options)
         shards_input, shards_head = _placements(architecture)
         # The input is built before the head, so that one seed gives every head the same embeddings.
         with sharding(shards_input):
-            self.embedding: Input = INPUTS.component(input_.name)(self.encoder.dim, corpus, input_.options)
+            self.embedding: Input = input_class(self.encoder.dim, corpus, input_options)
+        if self.embedding.history and not self.is_causal:
+            raise InputError(f"the input {input_.name} would show a two-sided encoder its target")
         if shards_input:
             _require_table(self.embedding, f"input {input_.name}")
         with sharding(shards_head):
@@ -108,12 +119,12 @@ class LanguageModel(nn.Module):
 
     def _encode(self, inputs: Tensor, state: State) -> tuple[Tensor, Window | None, State]:
         """The state is the input's, then the pointer's, then the encoder's."""
-        history, encoder, window = self.embedding._history, self.encoder, None
+        history, encoder, window = self.embedding.history, self.encoder, None
         first, second = bool(history), bool(history) + (self.pointer.state_size if self.pointer else 0)
         before, copied, state = state[:first], state[first:second], state[second:]
-        embedded = encoder._drop_words(self.embedding(inputs, *before), inputs)
-        hidden, state = encoder(encoder._drop(embedded), state)
-        hidden = encoder._drop(hidden)
+        embedded = encoder.drop_words(self.embedding(inputs, *before), inputs)
+        hidden, state = encoder(encoder.drop(embedded), state)
+        hidden = encoder.drop(hidden)
         if self.pointer:
             window, copied = self.pointer(hidden, inputs[:, : hidden.shape[1]], copied)
         if history:  # uploaded anew, so that the host keeps a copy to hash

@@ -26,7 +26,7 @@ class CopyingPositions(Positions):
     @property
     def can_rank(self) -> bool:
         """A mixture's ranks need the whole table."""
-        return not self.head._is_collective
+        return not self.head.is_collective
 
     def loss(self, target: Tensor) -> Tensor:
         return -self.log_prob(target).sum()
@@ -60,7 +60,7 @@ class CopyingPositions(Positions):
         return choices.gather(1, torch.multinomial(self.attention.exp(), 1, generator=generator))[:, 0]
 
     def ranks(self, target: Tensor) -> Tensor:
-        self.head._require_whole()
+        self.head.require_whole()
         size = max(1, chunk_elements(target.device) // self.head.vocab_size)
         chunks = (slice(first, first + size) for first in range(0, len(target), size))
         return torch.cat([ranks_of(self.take(chunk).log_probs(), target[chunk]) for chunk in chunks])
@@ -107,7 +107,7 @@ class WindowPositions(CopyingPositions):
 
         For an exact head, that gives the mixture's gradient. For a sampled head, the share rests on an estimate.
         """
-        losses, from_head = self.head._losses_and_estimates(self.hidden, target, self.context)
+        losses, from_head = self.head.losses_and_estimates(self.hidden, target, self.context)
         with torch.autocast(target.device.type, enabled=False):
             loss = fused_loss if jit.runs_compiled(self._window.queries, from_head) else reference_loss
             total, shares = loss(self._window, target, from_head)

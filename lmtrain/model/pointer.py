@@ -87,13 +87,13 @@ class Pointer(nn.Module):
 
     def __init__(self, dim: int, size: int) -> None:
         super().__init__()
-        self.size, self._width = size, min(max(dim // 8, _NARROWEST_KEY), _WIDEST_KEY)
-        self.projection = nn.Linear(dim, 3 * self._width + 1)
+        self.size, self.width = size, min(max(dim // 8, _NARROWEST_KEY), _WIDEST_KEY)
+        self.projection = nn.Linear(dim, 3 * self.width + 1)
         self.by_distance = nn.Parameter(-torch.log1p(torch.arange(size).flip(0) / _NEAR))
 
     def forward(self, hidden: Tensor, ids: Tensor, state: tuple[Tensor, ...]) -> tuple[Window, tuple[Tensor, ...]]:
         """For the states [B, T, dim] that follow `ids` [B, T]."""
-        queries, own, following, sentinel = self.projection(hidden).to(self.by_distance.dtype).split(self._width, 2)
+        queries, own, following, sentinel = self.projection(hidden).to(self.by_distance.dtype).split(self.width, 2)
         past_keys, past_ids, before = state or (own[:, :0].detach(), ids[:, :0], torch.zeros_like(own[:, :1]))
         keys = own + torch.cat([before, following[:, :-1]], 1)
         all_keys, ids = torch.cat([past_keys, keys.detach()], 1), torch.cat([past_ids, ids], 1)

@@ -43,7 +43,7 @@ class Positions:
 
     def pair_log_probs(self, owner: Tensor, ids: Tensor) -> Tensor:
         """[M] of `ids[m]` at position `owner[m]`. `owner` ascends, and names every position."""
-        return self.head._pair_log_probs(self.hidden, owner, ids, self.context)
+        return self.head.compute_pair_log_probs(self.hidden, owner, ids, self.context)
 
     def topk(self, k: int) -> tuple[Tensor, Tensor]:
         """(log-probabilities, ids) [N, k] of the likeliest words, best first."""

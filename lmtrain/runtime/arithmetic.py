@@ -54,7 +54,7 @@ def _onednn(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     weight = weight if weight.T.is_contiguous() else weight.contiguous()  # other strides get a reference kernel
     bias = None if bias is None else bias.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")  # noqa: SLF001
 
 
 class _Product(torch.autograd.Function):
@@ -71,6 +71,13 @@ class _Product(torch.autograd.Function):
             _Product.apply(a.T, grad, None) if for_b else None,
             grad.sum(0) if for_bias else None,
         )
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Without instructions of its own, bf16 is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 @contextmanager

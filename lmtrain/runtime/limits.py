@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, partial, wraps
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -18,15 +18,15 @@ _NOT_IN_A_GRAPH = (
 
 def outside_graph(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """`torch.compiler.disable`, without importing the compiler, which takes over a second."""
-    disabled = torch._disable_dynamo(function)  # imports the compiler when it is first called
+    disabled = cache(partial(torch.compiler.disable, function))
 
     @wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if torch.compiler.is_compiling():
-            torch._dynamo.graph_break(msg=_NOT_IN_A_GRAPH)
-            return disabled(*args, **kwargs)
+            torch._dynamo.graph_break(msg=_NOT_IN_A_GRAPH)  # noqa: SLF001
+            return torch.compiler.disable(function)(*args, **kwargs)
         # The compiler may have given up on this frame, and would still trace the frames below it.
-        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+        return (disabled() if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
     return call
 

@@ -31,7 +31,7 @@ def upload_arrays(arrays: Sequence[np.ndarray], device: torch.device) -> Sequenc
 def paired(tensor: Tensor, host: Tensor) -> Tensor:
     """Records that `host` has the values of `tensor`, until `tensor` is changed in place."""
     if not tensor.is_cpu and not tensor.is_inference():  # an inference tensor doesn't count its changes
-        setattr(tensor, _HOST_COPY, (host, tensor._version))
+        setattr(tensor, _HOST_COPY, (host, _changes(tensor)))
     return tensor
 
 
@@ -40,10 +40,14 @@ def host_copy(tensor: Tensor) -> Tensor | None:
     if tensor.is_cpu:
         return tensor
     host, version = getattr(tensor, _HOST_COPY, (None, None))
-    return host if host is not None and version == tensor._version else None
+    return host if host is not None and version == _changes(tensor) else None
 
 
 def on_host(tensor: Tensor) -> Tensor:
     """Waits for the device if the host has no copy."""
     host = host_copy(tensor)
     return tensor.cpu() if host is None else host
+
+
+def _changes(tensor: Tensor) -> int:
+    return tensor._version  # noqa: SLF001

@@ -27,7 +27,7 @@ def rows_and_values(gradient: Tensor) -> tuple[Tensor | None, Tensor]:
     """
     if not gradient.is_sparse:
         return None, gradient
-    indices, values = gradient._indices(), gradient._values()
+    indices, values = gradient._indices(), gradient._values()  # noqa: SLF001  The public ones need it coalesced
     # Autograd drops the coalesced flag when it stores a gradient. Checking is far cheaper than sorting again.
     if len(indices) == 1 and gradient.is_cpu and len(ids := indices.numpy()[0]) and (ids[1:] > ids[:-1]).all():
         require_rows(int(ids[0]), int(ids[-1]), len(gradient))
@@ -40,7 +40,7 @@ def rows_and_values(gradient: Tensor) -> tuple[Tensor | None, Tensor]:
     rows = indices[0]
     if gradient.is_cpu and len(rows):
         gradient = row_gradient(rows, values, gradient.shape, unique=False)
-        return gradient._indices()[0], gradient._values()
+        return gradient.indices()[0], gradient.values()
     return rows, values
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
-from lmtrain.stats.corpus import WordCounts
+from lmtrain.stats import WordCounts
 
 _NARROWEST = 8
 _CANDIDATES = 200

@@ -1,4 +1,4 @@
-"""What a checkpoint holds. It is Lightning's dictionary, plus the config, the vocabulary and the progress."""
+"""What a checkpoint holds. It is Lightning's dictionary, plus the `RunState`."""
 
 import re
 from dataclasses import dataclass, field
@@ -7,26 +7,24 @@ from typing import Any
 
 from torch import Tensor
 
-from lmtrain.config.loader import config_from_dict
 from lmtrain.config.schema import Architecture, Config
-from lmtrain.data.origin import Origin
-from lmtrain.data.row_sample import RowSample
 from lmtrain.data.vocabulary import Vocabulary
-from lmtrain.model import LanguageModel
-from lmtrain.model.building import build_model
+from lmtrain.model import LanguageModel, build_model
 from lmtrain.runtime import ranks
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import check_format, format_header
-from lmtrain.stats.corpus import checked_corpus
+from lmtrain.stats import checked_corpus
 from lmtrain.storage.checkpoint_files import (
     MODEL_PREFIX,
     VERSION,
     DamagedCheckpoint,
+    migrated,
     named_moments,
     read_stored,
     shard_folder,
 )
+from lmtrain.storage.run_state import RunState
 
 AVERAGE = "average"  # in a parameter's optimizer state
 _NAME = re.compile(r"step-(\d+)\.ckpt")
@@ -35,31 +33,26 @@ _NAME = re.compile(r"step-(\d+)\.ckpt")
 @dataclass
 class Checkpoint:
     path: Path
-    config: Config
-    vocabulary: Vocabulary
+    run: RunState
     weights: dict[str, Any]  # tensors, or stand-ins for sharded ones: see `tensor`
-    training: dict[str, Any]  # what only resuming needs
     moments: dict[str, dict[str, Any]] = field(default_factory=dict)  # the optimizer's state, by parameter name
     shards: Path = Path()
 
     @classmethod
     def from_stored(cls, stored: Any, path: Path) -> "Checkpoint":
         check_format(stored, "checkpoint", VERSION, path)
-        config, vocabulary = config_from_dict(stored["config"]), Vocabulary.from_json(stored["vocabulary"], path)
+        stored = migrated(stored)  # Lightning's own loading hasn't
         named = stored["state_dict"].items()
         weights = {name.removeprefix(MODEL_PREFIX): value for name, value in named if name.startswith(MODEL_PREFIX)}
-        return cls(
-            path, config, vocabulary, weights, stored["training"], named_moments(stored), shard_folder(path, stored)
-        )
+        return cls(path, RunState.from_stored(stored, path), weights, named_moments(stored), shard_folder(path, stored))
 
     @property
-    def origin(self) -> Origin:
-        return Origin(**self.training.get("origin", {}))
+    def config(self) -> Config:
+        return self.run.config
 
     @property
-    def learned(self) -> list[RowSample]:
-        """The texts that it was trained on, its own last. Runs before format 4 kept no record."""
-        return [RowSample.from_text(text) for text in self.training.get("learned", ())]
+    def vocabulary(self) -> Vocabulary:
+        return self.run.vocabulary
 
     def tensor(self, stored: Any, *, sharded: bool = False) -> Tensor:
         """A stored tensor, whole or as this rank's shard, however it was saved."""
@@ -88,12 +81,9 @@ class Checkpoint:
         return model
 
 
-def run_entries(
-    config: Config, vocabulary: Vocabulary, training: dict[str, Any], sharded_rows: dict[str, int]
-) -> dict[str, Any]:
+def run_entries(run: RunState, sharded_rows: dict[str, int]) -> dict[str, Any]:
     """What lmtrain adds to Lightning's dictionary."""
-    entries = {"config": config.to_dict(), "vocabulary": vocabulary.to_json(), "training": training}
-    return format_header("checkpoint", VERSION) | entries | {"sharded_rows": sharded_rows, "shards": {}}
+    return format_header("checkpoint", VERSION) | run.to_stored() | {"sharded_rows": sharded_rows, "shards": {}}
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:

@@ -21,6 +21,7 @@ from lmtrain.runtime.files import atomic_write, check_format, checksum, file_ide
 
 VERSION = 4
 MODEL_PREFIX = "model."
+NOT_RECORDED = -1  # as `epoch_batches`: it follows from the run's batches, once the text has been read
 # A checkpoint that replaces another under the same name takes the other suffix, so the old one stays whole until then.
 _SHARD_SUFFIXES = (".shards", ".shards2")
 
@@ -149,7 +150,7 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
     if stored["version"] == 1:
         stored = _from_version_1(stored)
     if stored["version"] < 4:
-        stored = stored | {"version": 4, "training": stored["training"] | {"learned": []}}
+        stored = stored | {"version": 4, "training": {"origin": {}, "learned": []} | stored["training"]}
     return stored
 
 
@@ -158,6 +159,7 @@ def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
     training = stored["training"]
     progress = {key: value for key, value in training["progress"].items() if key != "window_seconds"}
     positions, progress["position"] = [own["position"] for own in training["ranks"]], None
+    progress["epoch_batches"] = 0 if stored["config"]["data"]["streaming"] else NOT_RECORDED
     carried = [own["carried"] for own in training["ranks"]]
     if len(positions) == 1 and positions[0]:
         cursors, turn, batch = positions[0]

@@ -13,20 +13,22 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lmtrain.config.loader import config_from_dict
+from lmtrain.config.loader import stored_config
 from lmtrain.config.schema import COMPONENTS
+from lmtrain.data.row_sample import RowSample
 from lmtrain.data.rows import encodable
 from lmtrain.data.splitting import EOS, UNK
 from lmtrain.data.subwords import tokenizer_spec
 from lmtrain.data.vocabulary import Vocabulary
-from lmtrain.heads.hsm import HierarchicalSoftmax
+from lmtrain.model import LanguageModel
 from lmtrain.runtime import __version__
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import atomic_path, checksum, format_header, parse_stored, portable, read_text
-from lmtrain.stats.corpus import WordCounts
+from lmtrain.stats import WordCounts
 from lmtrain.stats.trees.files import write_tree
 from lmtrain.storage.checkpoint import Checkpoint
+from lmtrain.storage.run_state import RunState
 
 _VERSION = 4
 _MANIFEST, _WEIGHTS, _VOCABULARY = "config.json", "model.safetensors", "vocab.json"
@@ -44,15 +46,15 @@ def read_export(folder: Path) -> Checkpoint:
         for name in filter(manifest["crc32"].__contains__, (_WEIGHTS, _VOCABULARY)):
             if checksum(folder / name) != manifest["crc32"][name]:
                 raise InputError(f"{folder / name} is damaged: it has changed since it was exported")
-        config = config_from_dict(manifest["config"])
+        config = stored_config(manifest["config"])
         with safe_open(folder / _WEIGHTS, "pt") as file:
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            learned = (file.metadata() or {}).get("learned", "").split()
+            learned = [RowSample.from_text(text) for text in (file.metadata() or {}).get("learned", "").split()]
         weights |= {alias: weights[name] for alias, name in manifest["tied"].items()}
     except (SafetensorError, KeyError, AttributeError, TypeError) as error:
         raise InputError(f"{folder} is a damaged export: {error!r}") from error
     vocabulary = Vocabulary.from_json(read_text(folder / _VOCABULARY), folder / _VOCABULARY)
-    return Checkpoint(folder, config, vocabulary, weights, {"learned": learned})
+    return Checkpoint(folder, RunState(config, vocabulary, learned=learned), weights)
 
 
 def _migrated(manifest: dict[str, Any]) -> dict[str, Any]:
@@ -83,22 +85,22 @@ def write_export(checkpoint: Checkpoint, folder: Path, *, word_vectors: bool = F
     weights = {name: value for name, value in model.state_dict().items() if name not in tied}
     with new_folder(folder) as partial:
         tensors = {name: tensor.contiguous() for name, tensor in weights.items()}
-        save_file(tensors, partial / _WEIGHTS, {"learned": " ".join(checkpoint.training["learned"])})
+        save_file(tensors, partial / _WEIGHTS, {"learned": " ".join(each.to_text() for each in checkpoint.run.learned)})
         (partial / _VOCABULARY).write_text(vocabulary.to_json(), encoding="utf-8")
         manifest = format_header("export", _VERSION) | {"config": config, "tied": tied}
         manifest["crc32"] = {name: checksum(partial / name) for name in (_WEIGHTS, _VOCABULARY)}
         texts = {
             _MANIFEST: json.dumps(manifest, indent=2),
             "tokenizer.json": tokenizer_json(vocabulary),
-            "README.md": _model_card(checkpoint, config, model.parameter_count()),
+            "README.md": _model_card(checkpoint, config, model),
         }
         if vocabulary.tokenizer_json:  # where `vocab.tokenizer` finds the token that ends a row
             texts["tokenizer_config.json"] = json.dumps({"eos_token": vocabulary.words[vocabulary.eos]})
         for name, text in texts.items():
             (partial / name).write_text(text, encoding="utf-8")
         (partial / _WEIGHTS).chmod((partial / _MANIFEST).stat().st_mode)  # safetensors writes for the owner alone
-        if isinstance(model.head, HierarchicalSoftmax):
-            write_tree(partial / "tree.json", model.head.tree, WordCounts(vocabulary.counts, words=vocabulary.words))
+        if (tree := model.head.word_tree()) is not None:
+            write_tree(partial / "tree.json", tree, WordCounts(vocabulary.counts, words=vocabulary.words))
         if word_vectors:
             _write_vectors(partial / "vectors.txt", vocabulary.words, model.embedding.eval().word_vectors())
 
@@ -134,13 +136,14 @@ def _reading(vocabulary: Vocabulary) -> str:
     return "The model takes raw text, and splits it as it split its training text."
 
 
-def _model_card(checkpoint: Checkpoint, config: dict[str, Any], parameters: int) -> str:
-    progress, history = checkpoint.training.get("progress"), ""
-    if progress:
-        history = f" It was trained for {progress['step']:,} steps on {progress['tokens']:,} tokens."
-        if progress["best_step"] == progress["step"] and not config["encoder"].get("two_sided"):
-            mark = " (uncalibrated)" if config["head"]["name"] == "ranking" else ""
-            history += f" Its validation perplexity is {math.exp(min(progress['best_nll'], 700)):,.2f}{mark}."
+def _model_card(checkpoint: Checkpoint, config: dict[str, Any], model: LanguageModel) -> str:
+    progress, history = checkpoint.run.progress, ""
+    if progress.step:
+        history = f" It was trained for {progress.step:,} steps on {progress.tokens:,} tokens."
+        if progress.best_step == progress.step and model.is_causal:
+            mark = "" if model.head.calibrated else " (uncalibrated)"
+            history += f" Its validation perplexity is {math.exp(min(progress.best_nll, 700)):,.2f}{mark}."
+    size = f"{len(checkpoint.vocabulary):,} words and {model.parameter_count():,} parameters"
     return f"""---
 library_name: lmtrain
 pipeline_tag: text-generation
@@ -148,7 +151,7 @@ pipeline_tag: text-generation
 
 # Language model
 
-{len(checkpoint.vocabulary):,} words and {parameters:,} parameters, exported by lmtrain {__version__}.{history}
+{size}, exported by lmtrain {__version__}.{history}
 A model repeats its training text, mistakes and private details included.
 
 ## Use

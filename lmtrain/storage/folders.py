@@ -45,7 +45,7 @@ def _best_checkpoint(folder: Path) -> Checkpoint | None:
             say(f"{error}. Trying the run's other checkpoints")
     if (newest := newest_checkpoint(folder)) is None:
         return None
-    step = newest.training["progress"]["best_step"]
+    step = newest.run.progress.best_step
     if step is None or (best := checkpoint_path(folder, step)) == newest.path:
         return newest
     try:
@@ -68,7 +68,7 @@ def prune(folder: Path, keep: int, best_step: int | None) -> None:
 def adopt_best(folder: Path) -> None:
     """A copy of a run may hold `best.ckpt` as a file. That may be the only copy, so it gets its step's name back."""
     if (best := folder / "best.ckpt").is_file() and not best.is_symlink():
-        own = checkpoint_path(folder, read_checkpoint(best, verify=False).training["progress"]["step"])
+        own = checkpoint_path(folder, read_checkpoint(best, verify=False).run.progress.step)
         if own.exists() and not filecmp.cmp(own, best, shallow=False):
             raise InputError(f"{best} is not one of this run's checkpoints, and would be replaced: move it away")
         best.replace(own)

@@ -6,12 +6,12 @@ from typing import Any, cast
 
 from torch import nn
 
+from lmtrain.config.components import ENCODERS, HEADS, INPUTS
 from lmtrain.data.subwords import in_older_format
 from lmtrain.data.vocabulary import Vocabulary
 from lmtrain.heads.softmax import FlatHead
 from lmtrain.model import LanguageModel
 from lmtrain.model.hf import loading
-from lmtrain.model.hf.assembly import NATIVE_HEADS
 from lmtrain.model.hf.encoder import HfEncoder
 from lmtrain.runtime.errors import InputError
 from lmtrain.storage.checkpoint import Checkpoint
@@ -29,15 +29,21 @@ def write_transformers(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def _require_form(checkpoint: Checkpoint) -> None:
-    keys = checkpoint.config.flat()
-    allowed = {"encoder.name": ("hf",), "input.name": ("table",), "head.name": NATIVE_HEADS}
-    for key, values in (allowed | {"head.copy_window": (0,), "head.maxent_order": (0,)}).items():
-        if keys[key] not in values:
-            raise InputError(
-                f"{key}={keys[key]} has no form in transformers. Models that have one use encoder.name=hf, "
-                f"input.name=table and one of the heads {', '.join(NATIVE_HEADS)}, without copying or max-ent features."
-                " --format lmtrain takes any model"
-            )
+    config = checkpoint.config
+    has_form = {
+        "encoder.name": ENCODERS.component(config.encoder.name).has_transformers_form,
+        "input.name": INPUTS.component(config.input.name).is_plain_table,
+        "head.name": HEADS.component(config.head.name).is_plain_softmax,
+        "head.copy_window": not config.head.copy_window,
+        "head.maxent_order": not config.flat().get("head.maxent_order"),
+    }
+    for key in (key for key, fits in has_form.items() if not fits):
+        heads = ", ".join(name for name in HEADS.names() if HEADS.component(name).is_plain_softmax)
+        raise InputError(
+            f"{key}={config.flat()[key]} has no form in transformers. Models that have one use encoder.name=hf, "
+            f"input.name=table and one of the heads {heads}, without copying or max-ent features. "
+            "--format lmtrain takes any model"
+        )
 
 
 def _as_causal_lm(model: LanguageModel, eos: int) -> Any:

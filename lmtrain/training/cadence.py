@@ -6,7 +6,8 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from lmtrain.runtime.console import say
-from lmtrain.training.state import Limits, Progress
+from lmtrain.storage.run_state import Progress
+from lmtrain.training.schedule import Limits
 
 
 class Cadence(Callback):
@@ -24,11 +25,11 @@ class Cadence(Callback):
         return self._limits.are_reached(progress) or progress.validations_since_best >= (self._patience or sys.maxsize)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._step = pl_module.progress.step
-        _validate_next(trainer, pl_module.progress.validation_due)
+        self._step = pl_module.run.progress.step
+        _validate_next(trainer, pl_module.run.progress.validation_due)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
-        progress = pl_module.progress
+        progress = pl_module.run.progress
         if progress.step > self._step:
             is_round = progress.step % self._every_steps == 0 if self._every_steps else progress.epoch_ending
             trainer.should_stop |= self.is_over(progress)
@@ -36,7 +37,7 @@ class Cadence(Callback):
         _validate_next(trainer, progress.validation_due)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        progress = pl_module.progress
+        progress = pl_module.run.progress
         _validate_next(trainer, False)
         if self.is_over(progress) and not self._limits.are_reached(progress):
             say(f"stopping: {self._patience} validation(s) in a row were no better than step {progress.best_step:,}")

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 
-from lmtrain.config.components import HfOptions
 from lmtrain.config.data import DataConfig
 from lmtrain.config.schema import Component, Config
 from lmtrain.data.batches import Order, training_order
@@ -20,13 +19,12 @@ from lmtrain.data.token_files import Text
 from lmtrain.data.vocabulary import Vocabulary, ids_in_pass
 from lmtrain.encoders import ENCODERS
 from lmtrain.inference.evaluate import BATCH_SIZE, span_batches
-from lmtrain.model.hf.loading import checked_config
 from lmtrain.runtime import ranks
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import digest
-from lmtrain.stats.corpus import Corpus
-from lmtrain.storage.checkpoint import Checkpoint
+from lmtrain.stats import Corpus
+from lmtrain.storage.run_state import RunState
 from lmtrain.training.loader import CachedLoader, EvaluationLoader, StreamLoader
 
 _MOST_UNWINDOWED = 4096  # one rank holds the whole row, however many share the batch
@@ -38,13 +36,13 @@ class TextDataModule(LightningDataModule):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self._data, self._vocab, self._seed = config.data, config._vocabulary, config.run.seed
+        self._data, self._vocab, self._seed = config.data, config.vocabulary_keys, config.run.seed
         self._encoder = config.architecture.encoder
         self._loader: CachedLoader | StreamLoader | None = None
         self._stored: Vocabulary | None = None
         self._began_on: Origin | None = None
 
-    def continue_run(self, saved: Checkpoint) -> None:
+    def continue_run(self, saved: RunState) -> None:
         """The text then comes from the commit, and is split and batched in the way, that the run began with."""
         if self._stored is None:
             for name in ("prepared", "order", "stream", "corpus", "fingerprint"):  # made as for a new run
@@ -52,9 +50,9 @@ class TextDataModule(LightningDataModule):
         self._stored = saved.vocabulary
         self._began_on = saved.origin
 
-    def require_same_shards(self, saved: Checkpoint) -> None:
-        if self._data.streaming and "origin" in saved.training:  # the first release recorded none
-            saved.origin.require_same_stream(self.prepared.origin, self._data, saved.vocabulary.rules, saved.path)
+    def require_same_shards(self, saved: RunState, name: object) -> None:
+        if self._data.streaming:
+            saved.origin.require_same_stream(self.prepared.origin, self._data, saved.vocabulary.rules, name)
 
     @cached_property
     def prepared(self) -> Prepared:
@@ -62,10 +60,7 @@ class TextDataModule(LightningDataModule):
             commit = self._began_on.commit_for(self._data)
             longest = self._began_on.longest_row
         else:
-            if isinstance(self._encoder.options, HfOptions):
-                checked_config(self._encoder.options, self._data.seq_len)
-            commit = None
-            longest = longest_row(self._data, self._encoder) if self._data.mode == "sentences" else None
+            commit, longest = None, longest_row(self._data, self._encoder)  # which refuses a bad model before any text
         prepared = prepare(self._data, self._vocab, self._stored, commit)
         return replace(prepared, origin=replace(prepared.origin, longest_row=longest))
 
@@ -125,7 +120,7 @@ class TextDataModule(LightningDataModule):
         trainer: Any = self.trainer
         module = trainer.lightning_module
         reading = (
-            lambda: (trainer.current_epoch, module.progress),
+            lambda: (trainer.current_epoch, module.run.progress),
             partial(ids_in_pass, self.prepared.vocabulary, self._seed),
             module.model.context_size,
             module.model.encoder.lookahead_tokens,
@@ -201,9 +196,7 @@ def note_on_cut_rows(text: Text, longest: int, data: DataConfig, encoder: Compon
     if not cut:
         return None
     rows = f"the first {len(text.row_ends):,}" if data.streaming else f"{len(text.row_ends):,}"
-    key = "data.seq_len"
-    if isinstance(encoder.options, HfOptions) and longest < data.batch_size * data.seq_len:
-        key = "encoder.context, up to the model's positions,"
+    key = ENCODERS.component(encoder.name).window_key if longest < data.batch_size * data.seq_len else "data.seq_len"
     return (
         f"warning: {cut:,} of {rows} training rows have more than {longest:,} tokens, and train in pieces that each "
         f"start afresh. The longest has {most:,}. Raise {key} in a new run to keep more of them whole"

@@ -25,6 +25,7 @@ from lmtrain.runtime import ranks
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError, TrainingError
 from lmtrain.storage.checkpoint import Checkpoint, checkpoints_in, read_checkpoint
+from lmtrain.storage.run_state import Progress, require_same_run
 from lmtrain.training.cadence import Cadence
 from lmtrain.training.checkpoint_io import AtomicCheckpointIO
 from lmtrain.training.datamodule import TextDataModule
@@ -34,9 +35,8 @@ from lmtrain.training.module import LanguageModelModule
 from lmtrain.training.precision import precision_for, training_arithmetic
 from lmtrain.training.preemption import Preempted, Preemption, requeue
 from lmtrain.training.reporting import ProgressReport, Throughput
-from lmtrain.training.resuming import saved_progress
 from lmtrain.training.run_folder import RunFolder
-from lmtrain.training.state import Limits, Progress, Schedule, require_same_run
+from lmtrain.training.schedule import Limits, Schedule
 from lmtrain.training.strategy import RepeatableDDPStrategy
 from lmtrain.training.wandb_logger import WandbLogger
 
@@ -48,7 +48,6 @@ _PROFILERS = {"simple": SimpleProfiler, "advanced": AdvancedProfiler, "pytorch":
 @dataclass
 class Outcome:
     folder: Path
-    step: int
     signal: int | None  # what stopped the run early
     evaluation: Evaluation | None
     unigram_perplexity: float
@@ -60,7 +59,7 @@ def fit(config: Config, more_callbacks: Sequence[Callback] = ()) -> Outcome:
         outcome = _run(config, device, more_callbacks)
         if outcome.signal is not None and ranks.place().rank == 0:
             name = signal.Signals(outcome.signal).name
-            say(f"stopped by {name} and saved at step {outcome.step:,}. The same command continues")
+            say(f"stopped by {name} and saved at step {outcome.progress.step:,}. The same command continues")
             requeue(outcome.signal)
     return outcome
 
@@ -75,7 +74,7 @@ def _run(config: Config, device: torch.device, more_callbacks: Sequence[Callback
             loggers = [JsonlLogger(folder.path), wandb, *instantiate(options.loggers, Logger, "trainer.loggers")]
         stack.callback(folder.unlock)
         if checkpoint := _checkpoint_to_resume(folder):
-            data.continue_run(checkpoint)
+            data.continue_run(checkpoint.run)
         per_epoch, _ = _first_rank_first(lambda: (data.batches_per_epoch, data.fingerprint))
         schedule = Schedule(config.optim, limits, options.accumulate_grad_batches, per_epoch)
         cadence = Cadence(limits, options.val_every_steps, options.patience)
@@ -83,8 +82,8 @@ def _run(config: Config, device: torch.device, more_callbacks: Sequence[Callback
         baseline = unigram_perplexity(data.corpus.unigram, data.prepared.valid)
 
         if checkpoint:
-            require_same_run(checkpoint.config, config, folder.path, checkpoint.training["text"] == data.fingerprint)
-            progress = saved_progress(checkpoint, per_epoch)
+            require_same_run(checkpoint.config, config, folder.path, checkpoint.run.text == data.fingerprint)
+            progress = checkpoint.run.progress
             if cadence.is_over(progress) and not progress.validation_due:
                 say(f"the run is complete at step {progress.step:,}. Raise its limits in `trainer` to go on")
                 with ranks.together():
@@ -92,9 +91,9 @@ def _run(config: Config, device: torch.device, more_callbacks: Sequence[Callback
                         folder.repair(progress)
                 model = checkpoint.model(config.architecture).to(device)
                 evaluation = evaluate(model, data.prepared.valid, config.data.mode)
-                return Outcome(folder.path, progress.step, None, evaluation, baseline, progress)
+                return Outcome(folder.path, None, evaluation, baseline, progress)
             say(f"continuing from {checkpoint.path}")
-            wandb.continue_run(checkpoint.training.get("run_id"))
+            wandb.continue_run(checkpoint.run.wandb_id)
         elif (folder.path / "config.yaml").exists():
             say(f"{folder.path} holds no checkpoint, so the run starts at step 0")
         if schedule.decay_steps:
@@ -109,7 +108,7 @@ def _run(config: Config, device: torch.device, more_callbacks: Sequence[Callback
         callbacks = [Preemption(), *timer, *callbacks, cadence, Throughput(), ProgressReport(report_last=False), folder]
         trainer = _trainer(options, limits, device, folder.path, callbacks, loggers)
         stop = _train(trainer, module, folder, checkpoint.path if checkpoint else None, wandb)
-        return Outcome(folder.path, module.progress.step, stop, module.evaluation, baseline, module.progress)
+        return Outcome(folder.path, stop, module.evaluation, baseline, module.run.progress)
 
 
 def _built(module: LanguageModelModule) -> LanguageModelModule:
@@ -180,10 +179,10 @@ def _train(
     try:
         with training_arithmetic(str(trainer.precision)):
             trainer.fit(module, datamodule=module.data, ckpt_path=checkpoint)
-        if module.progress.validation_due or module.evaluation is None:  # a signal had put off the last validation
+        if module.run.progress.validation_due or module.evaluation is None:  # a signal had put off the last validation
             trainer.validate(module, datamodule=module.data, verbose=False)
             folder.save(trainer)
-        if module.config.wandb.artifact:
+        if module.run.config.wandb.artifact:
             with ranks.together():
                 wandb.log_best_model()
         failed = False

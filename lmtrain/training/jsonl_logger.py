@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from lmtrain.storage.metrics import Row, append_row, keep_rows, read_rows
-from lmtrain.training.state import Progress
+from lmtrain.storage.run_state import Progress
 
 _TYPES = {"tokens": int, "oov": int, "calibrated": bool}  # `log` turns everything into floats
 

@@ -15,7 +15,7 @@ from lmtrain.data.batches import Batch, Order, Planned, Spans, gather
 from lmtrain.data.stream import Position, Stream
 from lmtrain.data.token_files import Text
 from lmtrain.runtime import ranks
-from lmtrain.training.state import Progress
+from lmtrain.storage.run_state import Progress
 
 Plan = Generator[tuple[Text, Planned, Position | None], None, None]
 

@@ -9,6 +9,8 @@ taken at any moment therefore describes the end of a step, and needs no generato
 
 import time
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,15 +26,16 @@ from lmtrain.model import LanguageModel, wants_sharding
 from lmtrain.runtime import ranks
 from lmtrain.runtime.errors import InputError, require_finite
 from lmtrain.sparse.exchange import average_gradients
-from lmtrain.storage.checkpoint import Checkpoint
+from lmtrain.storage.checkpoint import Checkpoint, run_entries
 from lmtrain.storage.folders import open_model
+from lmtrain.storage.run_state import Progress, RunState, require_same_run
 from lmtrain.training import resuming
 from lmtrain.training.datamodule import TextDataModule
 from lmtrain.training.loader import EvaluationBatch, TrainingBatch
 from lmtrain.training.optimizer import RunOptimizer
-from lmtrain.training.refusals import check_trainer
+from lmtrain.training.refusals import check_sharded_saving, check_trainer
+from lmtrain.training.schedule import Limits, Schedule
 from lmtrain.training.setup import compile_for_training, empty_model, new_model
-from lmtrain.training.state import Limits, Progress, Schedule
 from lmtrain.training.strategy import reduce_repeatably
 
 _ENCODER_DRAWS, _HEAD_DRAWS = 0, 1
@@ -46,9 +49,8 @@ class LanguageModelModule(LightningModule):
 
     def __init__(self, config: Config, data: TextDataModule, *, _saved: Checkpoint | None = None) -> None:
         super().__init__()
-        self.config, self.data, self._saved = config, data, _saved
-        self.progress = Progress()
-        self.learned: list[str] = []  # a `RowSample` of each text that the weights have been trained on
+        self.data = data
+        self.config, self._saved = config, _saved
         self.carried: State = ()  # the encoder's state after the last optimizer step
         self.evaluation: Evaluation | None = None  # the latest one
         self.anchor = nn.Parameter(torch.zeros(()))  # DDP refuses a module with nothing to reduce, such as CBOW
@@ -60,11 +62,17 @@ class LanguageModelModule(LightningModule):
         if not wants_sharding(config.architecture):  # shards can be made only once the Trainer has started its ranks
             self.configure_model()
 
+    @cached_property
+    def run(self) -> RunState:
+        """Made once the text has been read. Loading a checkpoint fills it in."""
+        prepared = self.data.prepared
+        return RunState(self.config, prepared.vocabulary, self.data.fingerprint, prepared.origin)
+
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer, self.data, wants_sharding(self.config.architecture))
         if stage == "fit" and self.trainer.global_step == 0:
             # A new Trainer starts a new run from these weights. A checkpoint, if there is one, is loaded after this.
-            self.progress, self.carried, self._resumed = Progress(), (), None
+            self.run.progress, self.carried, self._resumed = Progress(), (), None
 
     def configure_model(self) -> None:
         if hasattr(self, "model"):
@@ -74,13 +82,13 @@ class LanguageModelModule(LightningModule):
             self.model = empty_model(config.architecture, saved, self.data.corpus)
             return
         source = open_model(config.run.init_from) if config.run.init_from else None
-        earlier, prepared = source.learned if source else [], self.data.prepared
+        earlier, prepared = source.run.learned if source else [], self.data.prepared
         if any(sample.covers(prepared.valid.sample) for sample in earlier):
             raise InputError(
                 f"run.init_from: {config.run.init_from} was trained on this run's validation text. "
                 "Set data.valid to text that it hasn't seen"
             )
-        self.learned = [sample.to_text() for sample in (*earlier, prepared.train.sample)]
+        self.run.learned = [*earlier, prepared.train.sample]
         self.model = new_model(config.architecture, config.run, self.data.corpus, source)
 
     def configure_optimizers(self) -> RunOptimizer:
@@ -116,17 +124,17 @@ class LanguageModelModule(LightningModule):
         self._set_rates()
         if self._resumed is not None:
             self._close_window()  # a callback may have saved before `on_train_batch_end` did this
-            resuming.on_resumed(trainer, self.progress, self._resumed, self._trainer_settings())
+            resuming.on_resumed(trainer, self.run.progress, self._resumed, self._trainer_settings())
 
     def on_train_batch_start(self, batch: TrainingBatch, batch_idx: int) -> None:
         self.batch_started = time.monotonic()  # after the callbacks, one of which may have saved a checkpoint
         if self._resumed is not None:
-            resuming.align_logger_step(self.trainer, self.progress)
+            resuming.align_logger_step(self.trainer, self.run.progress)
             self._resumed = None
 
     def training_step(self, item: TrainingBatch, batch_idx: int) -> Tensor:
         (inputs, targets, context), place = item.batch, ranks.place()
-        number = self.progress.batches + len(self._batches)
+        number = self.run.progress.batches + len(self._batches)
         carried = self._batches[-1][2] if self._batches else self.carried
         self._seed(number, _ENCODER_DRAWS, place.rank)
         positions, carried = self.model.read(inputs, context, carried if item.continues else ())
@@ -146,10 +154,10 @@ class LanguageModelModule(LightningModule):
         optimizer.step(closure=closure)
         self._count_step(epoch)
         if self._optimizer is not None:
-            self._optimizer.average(self.progress.step)
+            self._optimizer.average(self.run.progress.step)
         if not np.isfinite(norm := getattr(optimizer.optimizer, "grad_norm", None) or 0.0):
             self.read_losses()  # a loss that isn't finite is the likelier cause
-            require_finite("gradient", norm, self.progress.step - 1)
+            require_finite("gradient", norm, self.run.progress.step - 1)
         self._set_rates()
 
     def configure_gradient_clipping(
@@ -165,7 +173,7 @@ class LanguageModelModule(LightningModule):
             optimizer.clip_norm(limit)
 
     def on_train_batch_end(self, outputs: Any, batch: TrainingBatch, batch_idx: int) -> None:
-        progress = self.progress
+        progress = self.run.progress
         is_landmark = progress.step in (1, self.trainer.max_steps) or progress.epoch_ending
         if self.writes_row() or (is_landmark and not self._batches):
             self.read_losses()
@@ -175,14 +183,14 @@ class LanguageModelModule(LightningModule):
         self._close_window()
 
     def on_train_epoch_end(self) -> None:
-        progress = self.progress
+        progress = self.run.progress
         if progress.epoch_ending:  # Lightning also calls this when it stops in the middle of an epoch
             progress.epoch_ending, progress.epoch_batches, progress.validation_due = False, 0, False
 
     def writes_row(self) -> bool:
         """Whether the loggers get the metrics of the batch that just ended."""
         every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
-        return not self._batches and (self.trainer.should_stop or (every > 0 and self.progress.step % every == 0))
+        return not self._batches and (self.trainer.should_stop or (every > 0 and self.run.progress.step % every == 0))
 
     def log_number(self, name: str, value: float, **options: Any) -> None:
         """`log` in float64, which keeps a perplexity exact. In evaluation, all ranks log the same value."""
@@ -195,13 +203,13 @@ class LanguageModelModule(LightningModule):
     def read_losses(self) -> None:
         """Adds the latest steps' losses to `progress`. All ranks must call it."""
         own, self._unread_losses = torch.stack(self._unread_losses).tolist() if self._unread_losses else [], []
-        for step, losses in enumerate(zip(*ranks.gather_objects(own), strict=True), self.progress.step - len(own)):
+        for step, losses in enumerate(zip(*ranks.gather_objects(own), strict=True), self.run.progress.step - len(own)):
             require_finite("loss", sum(losses), step)
-            self.progress.window_loss += sum(losses)
+            self.run.progress.window_loss += sum(losses)
 
     def _close_window(self) -> None:
         if self.writes_row():
-            self.progress.window_loss, self.progress.window_tokens = 0.0, 0
+            self.run.progress.window_loss, self.run.progress.window_tokens = 0.0, 0
 
     def _finish_gradients(self) -> None:
         """Makes the gradients the mean over the step's tokens, on all ranks."""
@@ -210,11 +218,11 @@ class LanguageModelModule(LightningModule):
         tokens = [item.tokens for item, *_ in self._batches]
         if (factor := tokens[0] * self.trainer.accumulate_grad_batches / sum(tokens)) != 1:
             for gradient in (param.grad for param in self.model.parameters() if param.grad is not None):
-                (gradient._values() if gradient.is_sparse else gradient).mul_(factor)
+                gradient.mul_(factor)
 
     def _count_step(self, epoch: int) -> None:
         (items, losses, states), self._batches = zip(*self._batches, strict=True), []
-        progress, tokens, ends_epoch = self.progress, sum(item.tokens for item in items), self.trainer.is_last_batch
+        progress, tokens, ends_epoch = self.run.progress, sum(item.tokens for item in items), self.trainer.is_last_batch
         self.carried = states[-1]
         self._unread_losses.append(sum(losses[1:], losses[0]))
         progress.step, progress.batches = progress.step + 1, progress.batches + len(items)
@@ -226,7 +234,7 @@ class LanguageModelModule(LightningModule):
     def _set_rates(self) -> None:
         for optimizer in self.trainer.optimizers:
             if isinstance(optimizer, RunOptimizer):
-                optimizer.scale_rates(self.schedule.rate_factor(self.progress.step))
+                optimizer.scale_rates(self.schedule.rate_factor(self.run.progress.step))
 
     def _seed(self, *key: int) -> None:
         seed = int(np.random.SeedSequence([self.config.run.seed, *key]).generate_state(1, np.uint64)[0])
@@ -255,8 +263,8 @@ class LanguageModelModule(LightningModule):
     def on_validation_epoch_end(self) -> None:
         evaluation, scores = self._log_evaluation("val")
         if not self.trainer.sanity_checking and self.trainer.datamodule is self.data:  # type: ignore[attr-defined]
-            self.progress.record_validation(evaluation.nll, scores)
-            self.log_number("tokens", self.progress.tokens)
+            self.run.progress.record_validation(evaluation.nll, scores)
+            self.log_number("tokens", self.run.progress.tokens)
 
     def on_test_epoch_end(self) -> None:
         self._log_evaluation("test")
@@ -270,7 +278,7 @@ class LanguageModelModule(LightningModule):
         scores = {f"{prefix}/{name}": float(value) for name, value in evaluation.to_dict().items()}
         if self.trainer.state.fn == "fit":
             self.read_losses()
-            require_finite("validation score", scores.get("val/ppl", evaluation.nll), self.progress.step)
+            require_finite("validation score", scores.get("val/ppl", evaluation.nll), self.run.progress.step)
         for name, value in scores.items():
             self.log_number(name, value, prog_bar=name == "val/ppl")
         if not self.trainer.sanity_checking:
@@ -281,14 +289,42 @@ class LanguageModelModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.read_losses()
-        resuming.add_run(checkpoint, self, self._trainer_settings())
+        if sharded_rows := self.model.sharded_rows():
+            check_sharded_saving(self.trainer)
+        resuming.require_finite_weights(self.model, self.run.progress.step)
+        self.run.carried = ranks.gather_objects([part.cpu().contiguous() for part in self.carried])
+        self.run.settings = self._trainer_settings()
+        checkpoint |= run_entries(self.run, sharded_rows)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.configure_model()
         is_fitting = self._trainer is not None and self.trainer.state.fn == "fit"
-        settings = resuming.restore_run(checkpoint, self, is_fitting)
-        self._resumed, self._unread_losses = settings if is_fitting else None, []
+        saved = Checkpoint.from_stored(checkpoint, Path((self._trainer and self.trainer.ckpt_path) or "the checkpoint"))
+        self._take_over(saved, is_fitting)
+        resuming.place_weights(checkpoint, saved, self.model, is_fitting=is_fitting)
+        if is_fitting:
+            resuming.place_counters(checkpoint, self.run.progress, self.data.batches_per_epoch)
+            carried = resuming.own_lanes(saved.run.carried, self.config.data)
+            self.carried = tuple(part.to(self.trainer.strategy.root_device, copy=True) for part in carried)
+        self._resumed, self._unread_losses = saved.run.settings if is_fitting else None, []
         self._optimizer = self._optimizer if is_fitting else None
+
+    def _take_over(self, saved: Checkpoint, is_fitting: bool) -> None:
+        """Makes the saved run this one, if it has this config and text."""
+        is_read_otherwise = saved.vocabulary.rules != self.run.vocabulary.rules
+        if is_fitting or is_read_otherwise:
+            self.data.continue_run(saved.run)
+        if is_read_otherwise:  # the counts, and so the model's shapes, may differ too
+            self.model = empty_model(self.config.architecture, saved, self.data.corpus)
+        prepared = self.data.prepared
+        if is_fitting:
+            require_same_run(saved.config, self.config, saved.path, saved.run.text == self.data.fingerprint)
+            self.data.require_same_shards(saved.run, saved.path)
+        elif saved.vocabulary.words != prepared.vocabulary.words:
+            raise InputError(f"{saved.path} has another vocabulary than the data: set vocab.file to its vocab.json")
+        learned = saved.run.learned or [prepared.train.sample]
+        self.run = RunState(self.config, prepared.vocabulary, self.data.fingerprint, prepared.origin, learned)
+        self.run.progress = saved.run.progress
 
     def _trainer_settings(self) -> dict[str, Any]:
         """What changes the course of a run, and is the Trainer's to set."""

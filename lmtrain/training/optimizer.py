@@ -14,9 +14,9 @@ from lmtrain.inputs.features import NgramTable
 from lmtrain.model import LanguageModel
 from lmtrain.optim import RowAdam
 from lmtrain.runtime import ranks
+from lmtrain.sparse import Table
 from lmtrain.sparse.adam import moment_dtype
 from lmtrain.sparse.gradients import sum_by
-from lmtrain.sparse.table import Table
 from lmtrain.storage.checkpoint import AVERAGE
 
 _MAXENT_EPS, _NGRAM_EPS = 0.1, 0.01  # of one token's gradient
@@ -43,7 +43,7 @@ def _special_settings(model: LanguageModel, optim: OptimConfig, step_tokens: int
 class RunOptimizer(RowAdam):
     """Its state is saved under the parameters' names, so that checkpoints can find the sharded ones."""
 
-    _saved_tensors = (*RowAdam._saved_tensors, AVERAGE)
+    _saved_tensors = ("exp_avg", "exp_avg_sq", AVERAGE)
 
     def __init__(self, model: LanguageModel, optim: OptimConfig, step_tokens: int) -> None:
         sharded, special = model.sharded_names(), _special_settings(model, optim, step_tokens)
@@ -107,7 +107,7 @@ class RunOptimizer(RowAdam):
         for param in (group["params"][0] for group in self.param_groups):
             if param.grad is not None and param.grad.is_sparse:
                 param.grad = param.grad.coalesce()
-                param.grad._values().clamp_(-limit, limit)
+                param.grad.values().clamp_(-limit, limit)
             elif param.grad is not None:
                 param.grad.clamp_(-limit, limit)
 
@@ -141,13 +141,13 @@ class RunOptimizer(RowAdam):
             return muon(param, grad if rows is None else sum_by(grad, rows, len(param)), state["exp_avg"], lr, decay)
         return sgd(param, rows, grad, state.get("exp_avg"), lr, decay, group["momentum"])
 
-    def _squared_norm(self, gradients: list[tuple[dict[str, Any], Tensor]]) -> float:
+    def _measured_apart(self, groups: dict[Tensor, dict[str, Any]]) -> list[list[Tensor]]:
+        return [[param for param, group in groups.items() if group["sharded"] == sharded] for sharded in (False, True)]
+
+    def _squared_norm(self, squares: list[float]) -> float:
         """Shards add up over the ranks, and what all ranks hold counts once."""
-        if not any(group["sharded"] for group in self.param_groups):
-            return super()._squared_norm(gradients)
-        own = super()._squared_norm([(group, values) for group, values in gradients if group["sharded"]])
-        common = super()._squared_norm([(group, values) for group, values in gradients if not group["sharded"]])
-        return common + ranks.sum_numbers([own])[0]
+        common, own = squares
+        return common + ranks.sum_numbers([own])[0] if any(group["sharded"] for group in self.param_groups) else common
 
 
 def sgd(

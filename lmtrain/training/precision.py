@@ -5,16 +5,9 @@ from contextlib import AbstractContextManager
 import torch
 
 from lmtrain.config.schema import TrainerConfig
-from lmtrain.runtime.arithmetic import describe_tf32, tf32
+from lmtrain.runtime.arithmetic import describe_tf32, has_fast_bf16, tf32
 
 _FULL_NAMES = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
-
-
-def has_fast_bf16(device: torch.device) -> bool:
-    """Without instructions of its own, bf16 is slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
 def precision_for(wanted: str, device: torch.device) -> str:
@@ -29,7 +22,7 @@ def training_arithmetic(precision: str) -> AbstractContextManager[None]:
     return tf32(allowed=precision.endswith("-mixed"))
 
 
-def describe_arithmetic(precision: str, device: torch.device, options: TrainerConfig, encoder: str) -> str:
+def describe_arithmetic(precision: str, device: torch.device, options: TrainerConfig) -> str:
     is_fast = has_fast_bf16(device)
     facts = [f"precision {precision}"]
     if not is_fast and options.precision.startswith(("auto", "bf16")):
@@ -40,8 +33,6 @@ def describe_arithmetic(precision: str, device: torch.device, options: TrainerCo
         facts.append(describe_tf32())
     if device.type == "cpu":
         facts.append(f"{torch.get_num_threads()} thread(s)")
-        if encoder == "lstm" and torch.backends.mkldnn.is_available():
-            facts.append("oneDNN's LSTM")
     if options.compile:
         facts.append("the encoder under torch.compile")
     return ", ".join(facts)

@@ -15,7 +15,6 @@ from types import FrameType
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from lmtrain.runtime import ranks
 from lmtrain.runtime.console import say
@@ -43,14 +42,16 @@ class Preemption(Callback):
 
     def __init__(self, path: str | PathLike[str] | None = None) -> None:
         self._path = path
+        self._requeues = False
         self._signals: list[signal.Signals] = []  # those that it handles
         self._received: dict[int, float] = {}  # the signals to this rank, and when they came
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._received.clear()
-        self._signals = list(STOP_SIGNALS)
-        if (slurm := _requeueing_environment(trainer)) and slurm.requeue_signal:
-            self._signals.append(slurm.requeue_signal)
+        # Under SLURM, Lightning has put its own handler on the signal that asks it to requeue the job.
+        requeueing = [each for each in signal.Signals if each != signal.SIGTERM and _is_lightnings(each)]
+        self._requeues = bool(requeueing)
+        self._signals = list(dict.fromkeys([*STOP_SIGNALS, *requeueing]))
         for number in self._signals:  # Lightning has installed its handlers by now, and puts the old ones back later
             signal.signal(number, self._on_signal)
 
@@ -76,7 +77,7 @@ class Preemption(Callback):
             for logger in trainer.loggers:
                 if isinstance(logger, WandbLogger):
                     logger.finish_early(number)
-            if trainer.is_global_zero and _requeueing_environment(trainer):
+            if trainer.is_global_zero and self._requeues:
                 requeue(number)
         raise Preempted(number)
 
@@ -89,13 +90,12 @@ class Preemption(Callback):
         path = Path(self._path or root / "preempted.ckpt")
         trainer.save_checkpoint(path)
         with ranks.together():
-            if trainer.is_global_zero and _requeueing_environment(trainer):
+            if trainer.is_global_zero and self._requeues:
                 _offer_to_requeued_job(path, root)
 
 
-def _requeueing_environment(trainer: Trainer) -> SLURMEnvironment | None:
-    environment = trainer._accelerator_connector.cluster_environment  # on one device, nothing public holds it
-    return environment if isinstance(environment, SLURMEnvironment) and environment.auto_requeue else None
+def _is_lightnings(number: signal.Signals) -> bool:
+    return type(signal.getsignal(number)).__module__.startswith("lightning")
 
 
 def _offer_to_requeued_job(checkpoint: Path, root: Path) -> None:

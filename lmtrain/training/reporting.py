@@ -35,7 +35,7 @@ class ProgressReport(ProgressBar):
         """Lightning calls this on all ranks but the first, where the console is silent anyway."""
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
-        step, total = pl_module.progress.step, pl_module.schedule.steps
+        step, total = pl_module.run.progress.step, pl_module.schedule.steps
         if self._show is None:
             self._show = self._stack.enter_context(progress("training", total, step))
         metrics, note = trainer.logged_metrics, f"step {step:,}" + (f"/{total:,}" if total else "")
@@ -44,18 +44,18 @@ class ProgressReport(ProgressBar):
         self._show(step, note)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        config, model, device = pl_module.config, pl_module.model, trainer.strategy.root_device
+        config, model, device = pl_module.run.config, pl_module.model, trainer.strategy.root_device
         structure = f" ({model.head.describe_structure()})" if model.head.describe_structure() else ""
         size = sum(param.numel() for param in model.parameters())
         where = device.type if trainer.world_size == 1 else f"each of {trainer.world_size} {device.type} ranks"
         say(f"{config.encoder.name} + {config.head.name}{structure}, {size / 1e6:.1f}M parameters on {where}")
-        say(describe_arithmetic(str(trainer.precision), device, config.trainer, config.encoder.name))
+        say(describe_arithmetic(str(trainer.precision), device, config.trainer))
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            is_last = trainer.should_stop or pl_module.schedule.limits.are_reached(pl_module.progress)
+            is_last = trainer.should_stop or pl_module.schedule.limits.are_reached(pl_module.run.progress)
             if self._report_last or not is_last:
-                say(f"step {pl_module.progress.step:,}: validation {pl_module.evaluation}")
+                say(f"step {pl_module.run.progress.step:,}: validation {pl_module.evaluation}")
 
     def on_train_end(self, *_: Any) -> None:
         self._stack.close()
@@ -73,7 +73,7 @@ class Throughput(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._rows_per_token = float(pl_module.model.head.rows_per_token())
-        self._last_row = pl_module.progress.tokens, pl_module.progress.seconds
+        self._last_row = pl_module.run.progress.tokens, pl_module.run.progress.seconds
         self._clock, self._has_saved, self._compiled = time.monotonic(), False, compile_seconds()
 
     def on_save_checkpoint(self, *_: Any) -> None:
@@ -83,7 +83,7 @@ class Throughput(Callback):
         self._clock, self._compiled = time.monotonic(), compile_seconds()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
-        progress, now = pl_module.progress, time.monotonic()
+        progress, now = pl_module.run.progress, time.monotonic()
         elapsed, compiled = now - (pl_module.batch_started if self._has_saved else self._clock), compile_seconds()
         progress.seconds += max(elapsed - (compiled - self._compiled), _SHORTEST_STEP)
         self._clock, self._has_saved, self._compiled = now, False, compiled
@@ -95,7 +95,7 @@ class Throughput(Callback):
             pl_module.log_number("train/peak_memory_mb", _peak_megabytes(pl_module.device))
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        pl_module.log_number("seconds", pl_module.progress.seconds)
+        pl_module.log_number("seconds", pl_module.run.progress.seconds)
 
 
 def _peak_megabytes(device: torch.device) -> float:

@@ -5,85 +5,43 @@ places: the last batch of an epoch, a batch that is followed by a validation, th
 end of a run that stopped in mid-epoch. So its counters are rebuilt from the module's `Progress` instead.
 """
 
-from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 
 from lmtrain.config.data import DataConfig
-from lmtrain.data.stream import Position
-from lmtrain.encoders import State
+from lmtrain.model import LanguageModel
 from lmtrain.runtime import ranks
 from lmtrain.runtime.console import say
-from lmtrain.runtime.errors import InputError, require_finite
-from lmtrain.storage.checkpoint import Checkpoint, run_entries
-from lmtrain.storage.checkpoint_files import MODEL_PREFIX
-from lmtrain.training.refusals import check_sharded_saving
-from lmtrain.training.setup import empty_model
-from lmtrain.training.state import Progress, require_same_run
-
-if TYPE_CHECKING:
-    from lmtrain.training.module import LanguageModelModule
+from lmtrain.runtime.errors import require_finite
+from lmtrain.storage.checkpoint import Checkpoint
+from lmtrain.storage.checkpoint_files import MODEL_PREFIX, NOT_RECORDED
+from lmtrain.storage.run_state import Progress
 
 
-def add_run(checkpoint: dict[str, Any], module: "LanguageModelModule", settings: dict[str, Any]) -> None:
-    """All ranks must call this."""
-    progress, sharded_rows = module.progress, module.model.sharded_rows()
-    if sharded_rows:
-        check_sharded_saving(module.trainer)
+def require_finite_weights(model: LanguageModel, step: int) -> None:
+    """Before a save, which might otherwise push out the last good checkpoint. All ranks must call this."""
     with ranks.together():
-        for name, param in module.model.named_parameters():
+        for name, param in model.named_parameters():
             if param.numel():
-                extremes = float(torch.stack(param.detach().aminmax()).sum())
-                require_finite(f"largest weight of {name}", extremes, progress.step)
-    training = {
-        "progress": asdict(progress) | {"position": progress.position and progress.position.to_plain()},
-        "carried": ranks.gather_objects([part.cpu().contiguous() for part in module.carried]),
-        "text": module.data.fingerprint,
-        "origin": asdict(module.data.prepared.origin),
-        "learned": module.learned,
-        "settings": settings,
-    }
-    checkpoint |= run_entries(module.config, module.data.prepared.vocabulary, training, sharded_rows)
+                require_finite(f"largest weight of {name}", float(torch.stack(param.detach().aminmax()).sum()), step)
 
 
-def saved_progress(saved: Checkpoint, batches_per_epoch: int | None) -> Progress:
-    fields = dict(saved.training["progress"])
-    fields["position"] = fields["position"] and Position.from_plain(fields["position"])
-    if "epoch_batches" not in fields:  # version 1 counted batches only over the whole run
-        is_cached = batches_per_epoch and not saved.config.data.streaming
-        fields["epoch_batches"] = fields["batches"] % batches_per_epoch if is_cached else 0
-    return Progress(**fields)
-
-
-def restore_run(checkpoint: dict[str, Any], module: "LanguageModelModule", is_fitting: bool) -> dict[str, Any]:
-    """Puts this rank's tensors and sound loop counters into `checkpoint`. Returns its Trainer settings."""
-    location = module._trainer.ckpt_path if module._trainer else None
-    saved = Checkpoint.from_stored(checkpoint, Path(location or "the checkpoint"))
-    is_read_otherwise = saved.vocabulary.rules != module.data.prepared.vocabulary.rules
-    if is_fitting or is_read_otherwise:
-        module.data.continue_run(saved)
-    if is_read_otherwise:  # the counts, and so the model's shapes, may differ too
-        module.model = empty_model(module.config.architecture, saved, module.data.corpus)
-    module.learned = saved.training.get("learned") or [module.data.prepared.train.sample.to_text()]
-    if is_fitting:
-        require_same_run(saved.config, module.config, saved.path, saved.training["text"] == module.data.fingerprint)
-        module.data.require_same_shards(saved)
-    elif saved.vocabulary.words != module.data.prepared.vocabulary.words:
-        raise InputError(f"{saved.path} has another vocabulary than the data: set vocab.file to its run's vocab.json")
-    sharded = module.model.sharded_names()
-    for name, stored in (saved.weights if is_fitting else saved.final_weights(module.model)).items():
+def place_weights(checkpoint: dict[str, Any], saved: Checkpoint, model: LanguageModel, *, is_fitting: bool) -> None:
+    """Puts this rank's tensors into Lightning's dictionary."""
+    sharded = model.sharded_names()
+    for name, stored in (saved.weights if is_fitting else saved.final_weights(model)).items():
         checkpoint["state_dict"][MODEL_PREFIX + name] = saved.tensor(stored, sharded=name in sharded)
-    module.progress = saved_progress(saved, module.data.batches_per_epoch)
-    if is_fitting:
-        for name, state in saved.moments.items():
-            state |= {key: saved.tensor(state[key], sharded=name in sharded) for key in state.keys() - {"step"}}
-        carried = _own_lanes(saved.training["carried"], module.config.data)
-        module.carried = tuple(part.to(module.trainer.strategy.root_device, copy=True) for part in carried)
-        checkpoint["loops"] = {"fit_loop": _fit_loop_state(module.progress)}
-    return saved.training["settings"]
+    for name, state in saved.moments.items() if is_fitting else ():
+        state |= {key: saved.tensor(state[key], sharded=name in sharded) for key in state.keys() - {"step"}}
+
+
+def place_counters(checkpoint: dict[str, Any], progress: Progress, batches_per_epoch: int | None) -> None:
+    if progress.epoch_batches == NOT_RECORDED:
+        progress.epoch_batches = progress.batches % batches_per_epoch if batches_per_epoch else 0
+    checkpoint["loops"] = {"fit_loop": _fit_loop_state(progress)}
 
 
 def on_resumed(trainer: Trainer, progress: Progress, before: dict[str, Any], now: dict[str, Any]) -> None:
@@ -98,8 +56,8 @@ def on_resumed(trainer: Trainer, progress: Progress, before: dict[str, Any], now
 
 
 def align_logger_step(trainer: Trainer, progress: Progress) -> None:
-    """Lightning's count of logged steps is off by one after some restarts, and it has no public setter."""
-    trainer.fit_loop.epoch_loop._batches_that_stepped = progress.step
+    """Lightning's count of logged steps is off by one after some restarts."""
+    trainer.fit_loop.epoch_loop.on_load_checkpoint({"_batches_that_stepped": progress.step})
 
 
 def _fit_loop_state(progress: Progress) -> dict[str, Any]:
@@ -126,7 +84,7 @@ def _fit_loop_state(progress: Progress) -> dict[str, Any]:
     }
 
 
-def _own_lanes(saved: list[State], data: DataConfig) -> State:
+def own_lanes(saved: list[list[torch.Tensor]], data: DataConfig) -> Sequence[torch.Tensor]:
     """This rank's part of the encoder's state. With another number of ranks, the lanes are dealt anew."""
     place, lanes = ranks.place(), range(data.batch_size)
     if len(saved) == place.world:

@@ -20,9 +20,9 @@ from lmtrain.runtime.files import write_text
 from lmtrain.storage.checkpoint import checkpoint_path, checkpoints_in, newest_checkpoint
 from lmtrain.storage.folders import adopt_best, prune, repair
 from lmtrain.storage.run import require_own_folder, write_facts
+from lmtrain.storage.run_state import Progress, require_same_run
 from lmtrain.training.checkpoint_io import AtomicCheckpointIO, BackgroundWriter, InBackground
 from lmtrain.training.jsonl_logger import drop_rows_after, validation_losses
-from lmtrain.training.state import Progress, require_same_run
 
 
 class RunFolder(Checkpoint):
@@ -88,7 +88,7 @@ class RunFolder(Checkpoint):
         self._saved, self._saved_at = (progress.step, progress.validation_due), time.monotonic()
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._owns_lock, progress = self._lock is None, pl_module.progress
+        self._owns_lock, progress = self._lock is None, pl_module.run.progress
         with ranks.together():
             if trainer.is_global_zero:
                 self.lock()
@@ -111,7 +111,7 @@ class RunFolder(Checkpoint):
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         is_own_text = trainer.datamodule is pl_module.data  # type: ignore[attr-defined]
         if is_own_text and not trainer.sanity_checking and pl_module.evaluation.nll < self._best[0]:
-            self._best = pl_module.evaluation.nll, pl_module.progress.step
+            self._best = pl_module.evaluation.nll, pl_module.run.progress.step
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self.save(trainer)
@@ -132,16 +132,17 @@ class RunFolder(Checkpoint):
                 self._writer.wait()
 
     def _begin(self, module: Any) -> None:
-        step, prepared = module.progress.step, module.data.prepared
+        step, prepared = module.run.progress.step, module.data.prepared
         later = [path for number, path in checkpoints_in(self.path).items() if number > step]
         if later and (latest := self.latest()) in later:
             raise InputError(f"{latest} is ahead of this run: pass ckpt_path=folder.latest(), or change run.dir")
         write_facts(self.path, prepared, module.model.parameter_count())  # first, since it marks the folder as a run's
-        self.repair(module.progress)
+        self.repair(module.run.progress)
         config = yaml.safe_dump(self._config.to_dict(), sort_keys=False, allow_unicode=True)
         write_text(self.path / "config.yaml", config)
         write_text(self.path / "vocab.json", prepared.vocabulary.to_json())
 
 
 def _progress(trainer: Trainer) -> Progress:
-    return trainer.lightning_module.progress  # type: ignore[return-value]
+    module: Any = trainer.lightning_module
+    return module.run.progress

@@ -1,30 +1,27 @@
 """The model that a run starts from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from lmtrain.config.components import ENCODERS, INPUTS
 from lmtrain.config.schema import Architecture, Component, RunConfig
-from lmtrain.inputs.features import FeaturesInput
-from lmtrain.model import LanguageModel
-from lmtrain.model.building import build_model
+from lmtrain.model import LanguageModel, build_model
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
-from lmtrain.sparse.table import Table
-from lmtrain.stats.corpus import Corpus
+from lmtrain.sparse import Table
+from lmtrain.stats import Corpus
 from lmtrain.storage.checkpoint import Checkpoint
-
-_WORD_ROWS = {"table": "embedding.weight", "features": "embedding.words.weight"}
 
 
 def new_model(
     architecture: Architecture, run: RunConfig, corpus: Corpus, source: Checkpoint | None = None
 ) -> LanguageModel:
     """`source` is the model that `run.init_from` names."""
-    if source and architecture.encoder.name == "hf":
+    if source and ENCODERS.component(architecture.encoder.name).has_transformers_form:
         raise InputError(
             "run.init_from is not for encoder.name=hf: export that run with --format transformers, "
             "and give the folder as encoder.model"
@@ -51,26 +48,22 @@ def compile_for_training(encoder: nn.Module) -> None:
 
 def _copy_encoder(source: Checkpoint, model: LanguageModel, architecture: Architecture, words: Sequence[str]) -> None:
     """Embeddings are matched by spelling, so the vocabulary may differ."""
-    input_ = model.embedding
-    if not (architecture.input.name in _WORD_ROWS and source.config.input.name in _WORD_ROWS):
+    theirs = source.config.architecture
+    names = [INPUTS.component(each.input.name).word_table for each in (theirs, architecture)]
+    if None in names:
         raise InputError("run.init_from copies rows of embeddings, so both runs need input.name=table or features")
-    table = input_.words if isinstance(input_, FeaturesInput) else cast(Table, input_)
+    embeddings = source.tensor(source.weights[".".join(filter(None, ["embedding", names[0], "weight"]))])
     saved = {key.removeprefix("encoder."): value for key, value in source.weights.items() if key.startswith("encoder.")}
-    embeddings, own = source.tensor(source.weights[_WORD_ROWS[source.config.input.name]]), model.encoder.state_dict()
-    same_shapes = {key: value.shape for key, value in saved.items()} == {key: value.shape for key, value in own.items()}
-    if (
-        source.config.encoder.name != architecture.encoder.name
-        or not same_shapes
-        or embeddings.shape[1] != model.encoder.dim
-    ):
-        theirs, ours = source.config.architecture.encoder, architecture.encoder
+    fits = _shapes(saved) == _shapes(model.encoder.state_dict()) and embeddings.shape[1] == model.encoder.dim
+    if theirs.encoder.name != architecture.encoder.name or not fits:
         raise InputError(
-            f"run.init_from: the encoder of {source.path} is {_shown(theirs)}, which doesn't fit {_shown(ours)}"
+            f"run.init_from: the encoder of {source.path} is {_shown(theirs.encoder)}, "
+            f"which doesn't fit {_shown(architecture.encoder)}"
         )
     model.encoder.load_state_dict(saved)
-    has_same_features = isinstance(input_, FeaturesInput) and source.config.architecture.input == architecture.input
-    if has_same_features and list(words) == source.vocabulary.words:
+    if theirs.input == architecture.input and list(words) == source.vocabulary.words:
         _copy_features(source, model)
+    table = cast(Table, model.embedding.get_submodule(names[1]))
     rows = torch.tensor([source.vocabulary.ids.get(word, -1) for word in words])
     own_rows = rows[table.place.owned_rows()]
     table.weight.data[own_rows >= 0] = embeddings[own_rows[own_rows >= 0]]
@@ -83,6 +76,10 @@ def _copy_features(source: Checkpoint, model: LanguageModel) -> None:
     for name, tensor in model.embedding.state_dict(prefix="embedding.").items():
         if (saved := source.tensor(source.weights[name], sharded=name in sharded)).shape == tensor.shape:
             tensor.copy_(saved)
+
+
+def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in weights.items()}
 
 
 def _shown(encoder: Component) -> str:

@@ -1,5 +1,6 @@
 """DDP whose sums don't change after a restart, and in which every rank can write its part of a checkpoint."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -40,8 +41,9 @@ def reduce_repeatably(model: torch.nn.Module | None) -> None:
     The last bit of a sum over three or more ranks depends on where the value lies in its bucket. DDP regroups its
     buckets after the first step, and so also after every restart.
     """
-    if isinstance(model, DistributedDataParallel) and dist.get_world_size() > 2 and not model._comm_hooks:
-        model.register_comm_hook(None, _average_each)
+    if isinstance(model, DistributedDataParallel) and dist.get_world_size() > 2:
+        with suppress(RuntimeError):  # DDP takes only one hook
+            model.register_comm_hook(None, _average_each)
 
 
 def _average_each(state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

@@ -104,7 +104,7 @@ class WandbLogger(Logger):
         """Exports `best.ckpt`, and logs the export as a model artifact."""
         if self._run is not None:
             best = open_model(self._folder / "best.ckpt")
-            export = self._folder / f"export-{best.training['progress']['step']:08d}"
+            export = self._folder / f"export-{best.run.progress.step:08d}"
             if not export.exists():
                 write_export(best, export)
             self._harmlessly(self._upload, export)

@@ -22,7 +22,7 @@ def test_every_head_and_peer_is_timed_in_one_run(cli):
 
 
 def test_heads_with_options_on_real_batches(cli, texts):
-    heads = ["hsm:tree=learned_classes", "importance:proposal=bigram,negatives=8"]
+    heads = ["hsm:tree=learned_classes", "importance:proposal=log_uniform,negatives=8"]
     report = cli("bench", "heads", *TINY, "--heads", *heads, "--skip-full", "--bf16", *SMALL).json
     assert (report["vocab"], list(report["milliseconds"])[:3:2]) == (62, heads)
 

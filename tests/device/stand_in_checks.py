@@ -17,7 +17,7 @@ from lmtrain.config.components import ENCODERS, INPUTS
 from lmtrain.heads import head_names
 from lmtrain.optim import RowAdam
 from lmtrain.runtime.transfer import on_host, upload
-from lmtrain.stats.corpus import checked_corpus
+from lmtrain.stats import checked_corpus
 from lmtrain.training import LanguageModelModule, Preemption, ProgressReport, TextDataModule, Throughput
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
@@ -26,7 +26,7 @@ HEADS = [
     ("hsm", {"tree": "frequency_classes", "maxent_order": 3}),
     ("hsm", {"arity": 3, "sparse": False}),
     ("softmax", {"maxent_order": 2}),
-    ("importance", {"proposal": "bigram", "negatives": 9, "groups": 4, "maxent_order": 2}),
+    ("importance", {"proposal": "log_uniform", "negatives": 9, "groups": 4, "maxent_order": 2}),
     ("adaptive", {"cutoffs": [5, 20]}),
     ("importance", {"replacement": False, "negatives": 9, "groups": 4}),
 ]

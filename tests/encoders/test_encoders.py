@@ -101,12 +101,12 @@ def test_weight_drop_is_the_plain_layer_with_some_recurrent_weights_gone(name):
 
 def test_locked_dropout_keeps_its_mask_along_a_sequence_and_word_dropout_drops_every_use_of_a_word():
     encoder, x = build("lstm", dropout=0.5, locked_dropout=True, word_dropout=0.25), torch.ones(4, 500, 16)
-    dropped = encoder._drop(x)
+    dropped = encoder.drop(x)
     assert (dropped == dropped[:, :1]).all() and (dropped[0] != dropped[1]).any() and dropped.max() == 2
-    scales = encoder._drop_words(x, torch.arange(500).expand(4, -1))
+    scales = encoder.drop_words(x, torch.arange(500).expand(4, -1))
     assert (scales == scales[:1, :, :1]).all() and scales.mean() == pytest.approx(1, abs=0.1)
     assert (scales == 0).float().mean() == pytest.approx(0.25, abs=0.07)
-    assert torch.equal(encoder.eval()._drop_words(encoder._drop(x), torch.zeros(4, 500).long()), x)
+    assert torch.equal(encoder.eval().drop_words(encoder.drop(x), torch.zeros(4, 500).long()), x)
 
 
 def test_skip_adds_the_embeddings():

@@ -21,9 +21,9 @@ VARIANTS = [
     ("hsm", {"arity": 7, "fused": False}),
     ("adaptive", {"cutoffs": [2, 10, 30, 10_000], "shrink": 1.5}),
     ("hybrid", {"frequent": 7, "negatives": 5, "tree": "learned_classes"}),
-    ("importance", {"proposal": "bigram", "negatives": 9, "groups": 4}),
+    ("importance", {"proposal": "log_uniform", "negatives": 9, "groups": 4}),
     ("importance", {"proposal": "log_uniform", "negatives": 1}),
-    ("nce", {"proposal": "bigram", "negatives": 9}),
+    ("nce", {"proposal": "log_uniform", "negatives": 9}),
     ("negative_sampling", {"proposal": "uniform", "negatives": 3, "groups": 1000}),
     ("importance", {"replacement": False, "negatives": 9, "groups": 4, "maxent_order": 2}),
     ("nce", {"replacement": False, "negatives": 9}),
@@ -33,7 +33,7 @@ VARIANTS = [
     ("hsm", {"maxent_order": 3, "maxent_size": 100, "arity": 40}),
     ("hsm", {"maxent_order": 3, "tree": "learned_classes", "fused": False}),
     ("softmax", {"maxent_order": 3, "maxent_size": 500}),
-    ("importance", {"maxent_order": 3, "proposal": "bigram", "negatives": 9, "groups": 4}),
+    ("importance", {"maxent_order": 3, "proposal": "log_uniform", "negatives": 9, "groups": 4}),
     ("hybrid", {"maxent_order": 2, "frequent": 7, "negatives": 5}),
 ]
 pytestmark = pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from lmtrain.heads import build_head
 from lmtrain.heads.sampled import Scores
 from lmtrain.optim import RowAdam
 
-PROPOSALS = ["unigram", "log_uniform", "uniform", "bigram"]
+PROPOSALS = ["unigram", "log_uniform", "uniform"]
 
 
 @pytest.mark.parametrize("proposal", PROPOSALS)
@@ -30,8 +30,7 @@ def test_importance_gradient_approaches_the_full_softmax(proposal):
 @pytest.mark.parametrize("proposal", PROPOSALS)
 def test_draws_follow_the_probabilities_that_the_proposal_reports(proposal):
     head, draws = random_head("nce", proposal=proposal), 50_000
-    previous = torch.randint(50, (2, 50)) if proposal == "bigram" else None
-    negatives, q, every_q = head.proposal(torch.arange(50).expand(2, 50), previous, draws)
+    negatives, q, every_q = head.proposal(torch.arange(50).expand(2, 50), draws)
     torch.testing.assert_close(every_q.sum(1), torch.ones(2).double())
     torch.testing.assert_close(q, every_q.gather(1, negatives))
     observed = torch.stack([torch.bincount(row, minlength=50) for row in negatives])
@@ -44,18 +43,6 @@ def test_unigram_proposals_have_their_textbook_values_in_any_id_order():
 
     np.testing.assert_allclose(probs(power=0.75), np.array([1, 27, 8]) / 36)
     np.testing.assert_allclose(probs(proposal="log_uniform"), np.log([4 / 3, 2, 3 / 2]) / np.log(4))
-
-
-def test_bigram_proposal_favours_what_follows_the_context_and_needs_it():
-    head = build_head("importance", 2, np.ones(100), tokens=np.tile(np.arange(100), 20), proposal="bigram")
-    negatives, _, _ = head.proposal(torch.tensor([[0]]), torch.tensor([[41]]), 1000)
-    assert 0.6 < (negatives == 42).float().mean() < 0.7
-    with pytest.raises(ValueError, match="context="):
-        head(torch.randn(1, 2), torch.tensor([0]))
-    with pytest.raises(ValueError, match="context is out of range"):
-        head(torch.randn(1, 2), torch.tensor([0]), context=torch.tensor([[100]]))
-    with pytest.raises(ValueError, match="tokens="):
-        build_head("importance", 2, np.ones(100), proposal="bigram")
 
 
 @pytest.mark.parametrize(("negative", "cost"), [(0.9, 0.0), (3.1, 1.6)])
@@ -91,7 +78,7 @@ def test_distinct_negatives_come_as_often_as_the_proposal_says():
     # The weights are 1, 1000, 8, 27, 8 and 1. Two words are certain, and the others share the third draw.
     expected = torch.tensor([1 / 18, 1, 8 / 18, 1, 8 / 18, 1 / 18]).double()
     torch.testing.assert_close(3 * head.proposal.probs, expected)
-    negatives, q, _ = head._draw(torch.zeros(groups, 1).long(), None)
+    negatives, q, _ = head._draw(torch.zeros(groups, 1).long())
     assert (negatives.diff() > 0).all() and torch.equal(q, head.proposal.probs[negatives])
     torch.testing.assert_close(torch.bincount(negatives.flatten()).double() / groups, expected, atol=0.012, rtol=0)
 
@@ -99,7 +86,7 @@ def test_distinct_negatives_come_as_often_as_the_proposal_says():
 def test_negatives_with_the_targets_estimate_the_normaliser_without_bias():
     head, values = random_head("importance", negatives=10, replacement=False), torch.rand(50).double()
     target = torch.randint(50, (2, 6)).repeat(2000, 1)
-    negatives, q, _ = head._draw(target, None)
+    negatives, q, _ = head._draw(target)
     assert (negatives[:, None] == target[..., None]).any(2).all()
     assert (values[negatives] / (10 * q)).sum(1).mean().item() == pytest.approx(values.sum().item(), rel=0.03)
 
@@ -108,5 +95,3 @@ def test_importance_with_every_word_drawn_is_the_full_softmax():
     head = random_head("importance", negatives=60, replacement=False)
     hidden, target = torch.randn(9, 6), torch.randint(50, (9,))
     torch.testing.assert_close(head(hidden, target, reduction="none"), -head.log_prob(hidden, target))
-    with pytest.raises(ValueError, match="not proposal=bigram"):
-        random_head("importance", replacement=False, proposal="bigram")

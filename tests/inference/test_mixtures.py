@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from toy import toy_text
 
-from lmtrain.inference.scorers import fit_weights
+from lmtrain.inference.mixture import fit_weights
 
 
 def word_probs(cli, *args):

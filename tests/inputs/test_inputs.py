@@ -7,7 +7,7 @@ from toy import OWN_ENCODERS, TINY, gradients, metrics, random_model
 
 from lmtrain import load_config
 from lmtrain.model import LanguageModel
-from lmtrain.stats.corpus import Corpus
+from lmtrain.stats import Corpus
 from lmtrain.storage.folders import open_model
 
 FEATURES = ["input.name=features", "input.word_order=3", "input.character_order=4", "input.classes=5"]
@@ -37,7 +37,7 @@ def naive_features(features, text):
 
 
 def naive_bands(bands, text):
-    rank = int(bands._ranks[text[-1]])
+    rank = int(bands.ranks[text[-1]])
     index = (rank >= 5) + (rank >= 20)
     return bands.bands[index].projection @ bands.bands[index].table.weight[rank - [0, 5, 20][index]]
 

@@ -94,7 +94,7 @@ def test_a_sampled_head_estimates_what_it_adds_to_the_mixture(name):
     head = random_model(f"head.name={name}", "head.negatives=50", "head.replacement=false").head
     hidden, target = torch.randn(2, 30, 8), torch.randint(50, (2, 30))
     target[0, :3] = -100
-    losses, estimates = head._losses_and_estimates(hidden, target, torch.zeros(2, 30, 1).long())
+    losses, estimates = head.losses_and_estimates(hidden, target, torch.zeros(2, 30, 1).long())
     torch.testing.assert_close(losses, head(hidden, target, reduction="none"))
     torch.testing.assert_close(estimates, head.log_prob(hidden, target), **CLOSE)  # exact, as every word is drawn
 

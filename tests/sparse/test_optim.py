@@ -5,8 +5,7 @@ import torch
 from torch import nn
 
 from lmtrain.optim import RowAdam
-from lmtrain.sparse import adam
-from lmtrain.sparse.table import Table
+from lmtrain.sparse import Table, adam
 
 
 def sparse(rows, values, shape):

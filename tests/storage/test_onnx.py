@@ -19,6 +19,7 @@ from lmtrain.data.vocabulary_files import from_tokenizer
 from lmtrain.storage import onnx as folder
 from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.storage.onnx.runner import Reader, Runner
+from lmtrain.storage.run_state import RunState
 
 FEATURES = ["input.name=features", "input.word_order=3", "input.character_order=3", "input.classes=4"]
 CASES = {
@@ -54,7 +55,7 @@ def exported(keys, **options):
     model, config = random_model(*keys).eval(), lmtrain.load_config(None, ["encoder.dim=8", "data.seq_len=8", *keys])
     counts = model.head.counts.numpy().astype(np.int64)
     vocabulary = Vocabulary([f"é{index}" for index in range(50)], 3, 4, counts)
-    folder.write_onnx(Checkpoint(Path(), config, vocabulary, model.state_dict(), {}), Path("out"), **options)
+    folder.write_onnx(Checkpoint(Path(), RunState(config, vocabulary), model.state_dict()), Path("out"), **options)
     return model, Runner("out")
 
 
@@ -133,7 +134,7 @@ def test_the_runner_reads_any_line_as_lmtrain_does(kind):
     vocabulary = words_or_pieces(kind)
     config = lmtrain.load_config(None, ["encoder.dim=8", "data.seq_len=8", "head.name=softmax"])
     weights = random_model("head.name=softmax").state_dict()
-    folder.write_onnx(Checkpoint(Path(), config, vocabulary, weights, {}), Path("out"))
+    folder.write_onnx(Checkpoint(Path(), RunState(config, vocabulary), weights), Path("out"))
     reader = Reader("out")
     for line in [*LINES, "<s> a b", "a b </s>", "a b <eos>"]:
         ids = vocabulary.encode_block(vocabulary.splitting.unwrapped([line])).ids[:-1].tolist()

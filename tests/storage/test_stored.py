@@ -128,7 +128,7 @@ def test_head_state_loads_after_its_class_is_renamed_and_is_saved_under_the_regi
     found = head.log_probs(torch.ones(1, 2), context=torch.ones(1, 4, dtype=torch.long))
     torch.testing.assert_close(found, tensors[f"expected/{name}"])
     settings = json.loads(bytes(head.state_dict()["settings"].tolist()))
-    assert (settings["version"], settings["head"]["name"]) == (3, name)
+    assert (settings["version"], settings["head"]["name"]) == (4, name)
 
 
 def test_head_state_of_another_head_is_refused():

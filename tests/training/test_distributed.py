@@ -163,10 +163,7 @@ def test_signal_to_one_rank_stops_all_and_requeues_then_a_full_disk_loses_nothin
         (coming / "__1_0.distcp").symlink_to("/dev/full")
         error = launcher.communicate(timeout=300)[1]
     assert launcher.returncode == 1 and "No space left" in error and "Traceback" not in error, error
-    assert (
-        f"last good checkpoint is run/step-{step:08d}.ckpt" in error
-        and open_model("run").training["progress"]["step"] == step
-    )
+    assert f"last good checkpoint is run/step-{step:08d}.ckpt" in error and open_model("run").run.progress.step == step
 
 
 def test_mistakes_are_reported_once(texts, cli, monkeypatch):

@@ -8,7 +8,7 @@ from toy import OWN_ENCODERS, assert_same_run, metrics
 from lmtrain.config.loader import load_config
 from lmtrain.heads import head_names
 from lmtrain.storage.folders import open_model
-from lmtrain.training.state import Limits, Schedule
+from lmtrain.training.schedule import Limits, Schedule
 
 
 def unigram_perplexity(result):
@@ -34,7 +34,7 @@ def test_every_encoder_learns_with_every_head(fit, cli, encoder, head):
         ["trainer.precision=bf16-mixed"],
         ["trainer.precision=bf16-mixed", "encoder.name=gru", "head.name=softmax", "head.tie=true"],
         ["data.mode=sentences", "optim.rowwise=true", "optim.weight_decay=0.01"],
-        ["head.name=importance", "head.proposal=bigram", "head.tie=true", "encoder.projection=8"],
+        ["head.name=importance", "head.proposal=log_uniform", "head.tie=true", "encoder.projection=8"],
         ["head.tree=learned_binary", "head.fused=false", "optim.decay=cosine"],
     ],
     ids=" ".join,

@@ -86,7 +86,7 @@ def test_checkpoint_from_any_hook_resumes_bit_identically_and_logs_the_same_rows
     assert len(everywhere.saved) >= 4
     for path, logged in everywhere.saved.items():
         trainer, resumed = train(*NOISY, *overrides, resume=path, logger=Rows(), **options)
-        assert same_weights(resumed, unbroken) and resumed.progress == unbroken.progress, path
+        assert same_weights(resumed, unbroken) and resumed.run.progress == unbroken.run.progress, path
         assert (trainer.global_step, trainer.current_epoch) == (whole.global_step, whole.current_epoch)
         validations = [
             [row for row in rows if "val/ppl" in row[1]] for rows in (trainer.logger.rows, logger.rows[logged:])
@@ -106,7 +106,7 @@ def test_stock_checkpoints_resume_a_run_that_stopped_in_mid_epoch(when):
 
     stopped = run("stopped", max_steps=11)[0]
     resumed = run("stopped", resume=stopped.checkpoint_callback.best_model_path)[1]
-    assert resumed.progress.epochs == 3 and same_weights(resumed, run("unbroken")[1])
+    assert resumed.run.progress.epochs == 3 and same_weights(resumed, run("unbroken")[1])
 
 
 def test_validate_test_and_predict_give_the_figure_of_eval(cli):
@@ -156,7 +156,7 @@ def test_accumulated_gradient_is_the_mean_over_unequal_batches():
 def test_early_stopping_stops_an_overfitted_run():
     Path("train.txt").write_text(toy_text(8))
     trainer, module = train(max_epochs=200, callbacks=[EarlyStopping("val/ppl", patience=2)])
-    assert trainer.current_epoch < 100 and module.progress.validations_since_best == 2
+    assert trainer.current_epoch < 100 and module.run.progress.validations_since_best == 2
 
 
 def test_another_run_is_never_resumed_silently(capfd):
@@ -181,19 +181,19 @@ def test_parts_of_fit_work_in_another_trainer(cli):
                 signal.raise_signal(signal.SIGUSR1)
 
         module, data = parts(*NOISY)
-        folder = training.RunFolder(module.config)
+        folder = training.RunFolder(module.run.config)
         callbacks = [training.Preemption(), LambdaCallback(on_train_batch_end=interrupt), training.Throughput()]
         Trainer(
             max_epochs=1,
             log_every_n_steps=10,
             callbacks=[*callbacks, training.ProgressReport(), folder],
-            logger=[training.JsonlLogger(folder.path), training.WandbLogger(module.config)],
+            logger=[training.JsonlLogger(folder.path), training.WandbLogger(module.run.config)],
             plugins=[training.AtomicCheckpointIO()],
         ).fit(module, datamodule=data, ckpt_path=folder.latest())
 
     with pytest.raises(training.Preempted) as stop:
         run(stop_at=20)
-    assert stop.value.code == 128 + signal.SIGUSR1 and open_model("run").training["progress"]["step"] == 20
+    assert stop.value.code == 128 + signal.SIGUSR1 and open_model("run").run.progress.step == 20
     with pytest.raises(ValueError, match=r"pass ckpt_path=folder\.latest\(\)"):
         train(*NOISY, max_epochs=1, callbacks=[training.RunFolder(parts(*NOISY)[0].config)])
     run(stop_at=None)
@@ -262,6 +262,6 @@ def test_patience_and_max_time_end_a_run_for_good_and_the_result_is_printed_once
 
     fit(*settings, "trainer.max_time=0.001", "run.dir=timed")
     assert fit(*settings, "trainer.max_time=0.001", "run.dir=timed").out.startswith("validation perplexity")
-    assert list(metrics("timed", "val/ppl")) == [1] == [open_model("timed").training["progress"]["step"]]
+    assert list(metrics("timed", "val/ppl")) == [1] == [open_model("timed").run.progress.step]
     assert lmtrain.load_config(None, ["trainer.max_time=1:02:03:04"]).trainer.max_seconds == 93_784
     assert "trainer.max_time must be" in fit("trainer.max_time=soon", status=2).err

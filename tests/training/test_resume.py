@@ -26,7 +26,7 @@ def snapshot(folder):
     [
         ["encoder.layers=2", "head.tree=learned_classes"],
         ["data.mode=sentences", "encoder.name=gru", "optim.rowwise=true"],
-        ["head.name=importance", "head.proposal=bigram", "head.tie=true", "head.negatives=8"],
+        ["head.name=importance", "head.proposal=log_uniform", "head.tie=true", "head.negatives=8"],
         ["head.name=adaptive", "encoder.name=feedforward", "trainer.accumulate_grad_batches=2"],
         ["head.name=hybrid", "encoder.name=transformer", "encoder.layers=1", "trainer.precision=bf16-mixed"],
     ],
@@ -82,7 +82,7 @@ def test_best_checkpoint_outlives_later_ones(fit):
     scores = metrics("run", "val/ppl")
     best = min(scores, key=scores.get)
     assert list(checkpoints_in(Path("run"))) == [best, 100]
-    assert open_model("run/best.ckpt").training["progress"]["step"] == best
+    assert open_model("run/best.ckpt").run.progress.step == best
 
 
 @pytest.mark.parametrize("steps", [10, 15])

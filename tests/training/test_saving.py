@@ -25,7 +25,7 @@ def hold_writes(monkeypatch, until_step, then=lambda: None):
 
     def watched(module, *args):
         end_batch(module, *args)
-        if module.progress.step == until_step:
+        if module.run.progress.step == until_step:
             then()
             threading.Timer(0.3, reached.set).start()
 
@@ -68,7 +68,7 @@ def damage(step):
 
 
 def best_step():
-    return open_model("run/best.ckpt").training["progress"]["step"]
+    return open_model("run/best.ckpt").run.progress.step
 
 
 @pytest.mark.parametrize("limit", [60, 70])

@@ -9,7 +9,7 @@ from lmtrain import load_config
 from lmtrain.config.schema import OptimConfig
 from lmtrain.storage.folders import open_model
 from lmtrain.training import LanguageModelModule, TextDataModule, optimizer
-from lmtrain.training.state import Limits, Schedule
+from lmtrain.training.schedule import Limits, Schedule
 
 AVERAGING = ["optim.average_from=4", "optim.average_every=3", "head.name=importance", "head.tie=true"]
 

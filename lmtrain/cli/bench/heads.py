@@ -13,12 +13,12 @@ from lmtrain.cli.bench.timing import best_device, describe_machine, median_secon
 from lmtrain.config.components import HEADS
 from lmtrain.config.schema import Config
 from lmtrain.data.batches import IGNORE, gather
-from lmtrain.heads.hsm import HierarchicalSoftmax
+from lmtrain.heads import Head
 from lmtrain.optim import RowAdam
 from lmtrain.runtime.arithmetic import tf32
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
-from lmtrain.stats.corpus import Corpus
+from lmtrain.stats import Corpus
 from lmtrain.training.datamodule import TextDataModule
 
 _BATCHES = 256  # distinct batches, so that rare rows come from memory and not from the processor's cache
@@ -109,12 +109,12 @@ def bench_heads(
     def measure_peer(label: str, peer: nn.Module) -> None:
         measure(label, lambda index: peer(hidden, ranks[index]), peer_optimizer(peer))
 
-    def measure_head(label: str, head: nn.Module) -> None:
+    def measure_head(label: str, head: Head) -> None:
         def loss(index: int) -> Tensor:
             return head(hidden, targets[index], context=contexts[index])
 
         measure(label, loss, RowAdam(head.parameters()))
-        if isinstance(head, HierarchicalSoftmax):  # whose step is mostly the optimizer's memory traffic
+        if head.word_tree() is not None:  # whose step is mostly the optimizer's memory traffic
             measure(f"{label}, lean optimizer", loss, RowAdam(head.parameters(), betas=(0.0, 0.999), rowwise=True))
 
     for label, (name, options) in heads.items():

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lmtrain.cli.bench.timing import describe_machine, median_seconds, now
 from lmtrain.config.schema import Config
-from lmtrain.model.building import build_model
+from lmtrain.model import build_model
 from lmtrain.runtime.errors import InputError
 from lmtrain.storage.metrics import read_rows
 from lmtrain.training.datamodule import TextDataModule
@@ -104,7 +104,7 @@ class Stopwatch(Callback):
         self._part, self._since = "framework", 0.0
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._progress, model = pl_module.progress, pl_module.model
+        self._progress, model = pl_module.run.progress, pl_module.model
         self._watch(model.embedding, "embedding")
         self._watch(model.encoder, "encoder")
         model.encoder.register_forward_hook(lambda *_: self._switch("head"))

@@ -18,8 +18,8 @@ from lmtrain.heads import build_head
 from lmtrain.heads.base import Head
 from lmtrain.optim import RowAdam
 from lmtrain.runtime import ranks
+from lmtrain.runtime.arithmetic import has_fast_bf16
 from lmtrain.runtime.errors import InputError
-from lmtrain.training.precision import has_fast_bf16
 
 ADVICE = "If this is a Triton kernel, leave LMTRAIN_TRITON unset. Otherwise try another node, driver or build of torch"
 

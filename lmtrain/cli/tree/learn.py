@@ -3,19 +3,19 @@
 import numpy as np
 import torch
 
-from lmtrain.config.components import HsmOptions
+from lmtrain.config.components import HEADS
 from lmtrain.config.schema import Config
 from lmtrain.data.token_files import Text
 from lmtrain.inference.ensemble import split_text
 from lmtrain.inference.evaluate import read_positions
-from lmtrain.inference.scorers import Network
+from lmtrain.inference.network import Network
 from lmtrain.model import LanguageModel
 from lmtrain.runtime.console import progress, say
 from lmtrain.runtime.errors import InputError
-from lmtrain.stats.corpus import Corpus, WordCounts
-from lmtrain.stats.trees.build import build_tree, class_shape
+from lmtrain.stats import Corpus, WordCounts
+from lmtrain.stats.trees import Tree
+from lmtrain.stats.trees.build import class_shape
 from lmtrain.stats.trees.counted import class_tree
-from lmtrain.stats.trees.tree import Tree
 from lmtrain.stats.trees.vectors import bisect, state_classes
 from lmtrain.storage.checkpoint import Checkpoint
 
@@ -51,9 +51,10 @@ def relearn_tree(checkpoint: Checkpoint, most_tokens: int, width: float | None =
 
 
 def config_tree(config: Config) -> tuple[Tree, Corpus]:
-    if type(config.head_options) is not HsmOptions:
-        raise InputError(f"the config's head is {config.head.name}, and only hsm has one tree of all words")
     from lmtrain.training import TextDataModule  # Lightning takes seconds to import
 
     corpus = TextDataModule(config).corpus
-    return build_tree(config.head_options, corpus), corpus
+    head = HEADS.component(config.head.name)(1, corpus, config.head_options)  # the tree doesn't depend on the width
+    if (tree := head.word_tree()) is None:
+        raise InputError(f"the config's head is {config.head.name}, and only hsm has one tree of all words")
+    return tree, corpus

@@ -9,12 +9,11 @@ import numpy as np
 import torch
 
 from lmtrain.data.vocabulary import OUTSIDE, Vocabulary
-from lmtrain.heads.hsm import HierarchicalSoftmax
 from lmtrain.model import LanguageModel
 from lmtrain.runtime.errors import InputError
-from lmtrain.stats.corpus import WordCounts
+from lmtrain.stats import WordCounts
+from lmtrain.stats.trees import Tree
 from lmtrain.stats.trees.files import read_own_tree
-from lmtrain.stats.trees.tree import Tree
 from lmtrain.storage.folders import open_model
 
 _SAMPLE_CLASSES, _SAMPLE_WORDS, _BATCH_TOKENS = 12, 8, 2048
@@ -89,22 +88,22 @@ def view_tree(location: str, contexts: list[str]) -> TreeView:
     else:
         checkpoint = open_model(path)
         model, vocabulary = checkpoint.model().eval(), checkpoint.vocabulary
-        if not isinstance(model.head, HierarchicalSoftmax):
+        if (own_tree := model.head.word_tree()) is None:
             raise InputError(f"{path} has a {checkpoint.config.head.name} head, and only hsm has one tree of all words")
         if contexts and not model.is_causal:
             raise InputError(f"--context needs a language model, but {path} reads both sides of a word")
-        tree, counts = model.head.tree, WordCounts(vocabulary.training_counts, words=vocabulary.words)
+        tree, counts = own_tree, WordCounts(vocabulary.training_counts, words=vocabulary.words)
         for text in contexts or [""] * model.is_causal:
             label = f"after “{text}”" if text.strip() else "at the start of a line"
-            predicted.append((label, _edges_after(text, model, model.head, vocabulary)))
+            predicted.append((label, _edges_after(text, model, vocabulary)))
     log_mass = np.log(tree.subtree_sums(counts.unigram))
     unigram = log_mass - log_mass[tree.words + np.maximum(tree.parent, 0)]
     return TreeView(tree, counts, [*predicted, ("with no context, from the counts", unigram)])
 
 
 @torch.no_grad()
-def _edges_after(text: str, model: LanguageModel, head: HierarchicalSoftmax, vocabulary: Vocabulary) -> np.ndarray:
+def _edges_after(text: str, model: LanguageModel, vocabulary: Vocabulary) -> np.ndarray:
     ids = [vocabulary.unk if index == OUTSIDE else index for index in vocabulary.encode([text])[0]]
     hidden, _ = model(torch.tensor([[vocabulary.eos, *ids]]))
-    context = torch.tensor([[*[vocabulary.eos] * (1 + head.context_size), *ids]])
-    return head.edge_log_probs(hidden[:, -1], context)[0].numpy()
+    context = torch.tensor([[*[vocabulary.eos] * model.context_size, *ids]])
+    return model.head.edge_log_probs(hidden[:, -1], context)[0].numpy()

@@ -13,7 +13,7 @@ from lmtrain.heads.kernels.maxent import Features, Runs
 from lmtrain.runtime import jit
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.transfer import upload_arrays
-from lmtrain.stats.trees.tree import Layout
+from lmtrain.stats.trees import Layout
 
 _AHEAD = 8  # tokens. A large tree's arrays don't stay in cache
 

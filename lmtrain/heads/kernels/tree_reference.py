@@ -19,7 +19,7 @@ from lmtrain.heads.kernels.tree_plan import Plan, logit_runs
 from lmtrain.runtime import jit
 from lmtrain.runtime.transfer import upload_arrays
 from lmtrain.sparse.gradients import sum_by
-from lmtrain.stats.trees.tree import Layout
+from lmtrain.stats.trees import Layout
 
 _GATHERED_ELEMENTS = 1 << 25
 

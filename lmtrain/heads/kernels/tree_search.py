@@ -13,7 +13,7 @@ from torch import Tensor
 from lmtrain.heads.kernels.maxent import Features
 from lmtrain.runtime import jit
 from lmtrain.runtime.jit import row_logits
-from lmtrain.stats.trees.tree import Layout
+from lmtrain.stats.trees import Layout
 
 _KEPT_NODES = 256  # normalisers that a thread remembers
 _LEAST_THREADED_PAIRS = 32

@@ -12,8 +12,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from lmtrain.inference import Scorer
+from lmtrain.inference.ensemble import open_scorer
 from lmtrain.inference.histories import WordScorer
 from lmtrain.inference.lines import UnknownPolicy
+from lmtrain.inference.ngram import Ngram
 from lmtrain.inference.rescoring import kaldi, slf
 from lmtrain.inference.rescoring.expansion import Expander, Pruning
 from lmtrain.inference.rescoring.graph import Lattice
@@ -22,7 +25,6 @@ from lmtrain.inference.rescoring.nbest import ListRescorer, RescoredList, read_l
 from lmtrain.inference.rescoring.references import References, read_references
 from lmtrain.inference.rescoring.spoken import Spoken
 from lmtrain.inference.rescoring.weights import ACOUSTIC, COLUMNS, Weights, language_cost
-from lmtrain.inference.scorers import Network, Ngram, Scorer, open_scorer
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import compressed_write
@@ -109,8 +111,6 @@ def _opened(job: Job) -> tuple[ListRescorer | LatticeRescorer, References | None
 def _models(job: Job) -> list[Scorer]:
     network = open_scorer(job.model)
     if job.unnormalised:
-        if not isinstance(network, Network):
-            raise InputError("--unnormalised is for an nce model, not for an n-gram model")
         network.use_raw_scores()
     return [network, Ngram(read_ngram(job.ngram, say))] if job.ngram else [network]
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lmtrain.inference import Scorer
 from lmtrain.inference.lines import UnknownPolicy, score_lines
 from lmtrain.inference.rescoring.references import References, Row, by_id, read_rows, require_all
 from lmtrain.inference.rescoring.spoken import Spoken
@@ -23,7 +24,6 @@ from lmtrain.inference.rescoring.weights import (
     as_row,
     tune,
 )
-from lmtrain.inference.scorers import Scorer
 from lmtrain.runtime.errors import InputError
 
 _NAME = re.compile(r"(.+)-(\d{1,9})", re.ASCII)

@@ -1,13 +1,14 @@
 """A `LanguageModel` around the body of a `transformers` model."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 from torch import Tensor, nn
 
-from lmtrain.config.components import HfOptions
+from lmtrain.config.components import HEADS, INPUTS, HfOptions
 from lmtrain.config.schema import Architecture
 from lmtrain.data.tokenizer_settings import start_id
 from lmtrain.heads.softmax import FlatHead
@@ -15,18 +16,21 @@ from lmtrain.inputs.table import RowStart, TableInput
 from lmtrain.model import LanguageModel
 from lmtrain.model.hf import loading
 from lmtrain.model.hf.distillation import Teacher, start_head
-from lmtrain.model.hf.encoder import HfEncoder
+from lmtrain.model.hf.encoder import BLUEPRINT, HfEncoder
 from lmtrain.runtime.errors import InputError
-from lmtrain.sparse.table import Table
-from lmtrain.stats.corpus import Corpus
+from lmtrain.sparse import Table
+from lmtrain.stats import Corpus
 
-#: Heads whose distribution is the softmax of the model's own logits.
-NATIVE_HEADS = ("softmax", "importance", "distributed_importance")
 _SMOOTHING = 0.1  # of the tokens
 
 
 def is_native(architecture: Architecture) -> bool:
-    return architecture.head.name in NATIVE_HEADS and architecture.input.name == "table"
+    """Whether the distribution is the softmax of the model's own logits."""
+    return HEADS.component(architecture.head.name).is_plain_softmax and _has_plain_table(architecture)
+
+
+def _has_plain_table(architecture: Architecture) -> bool:
+    return INPUTS.component(architecture.input.name).is_plain_table
 
 
 def smoothed(counts: np.ndarray) -> np.ndarray:
@@ -34,7 +38,16 @@ def smoothed(counts: np.ndarray) -> np.ndarray:
     return counts + _SMOOTHING * max(counts.sum(), 1) / len(counts)
 
 
-def new_model(architecture: Architecture, corpus: Corpus) -> LanguageModel:
+def build(architecture: Architecture, corpus: Corpus, saved: Mapping[str, Any] | None) -> LanguageModel:
+    if saved is None:
+        return _new_model(architecture, corpus)
+    if BLUEPRINT not in saved:
+        raise InputError("the weights are not those of a transformers model")
+    encoder = HfEncoder.restored(architecture.encoder.options, architecture.seq_len, saved[BLUEPRINT])
+    return _assembled(architecture, corpus, encoder)
+
+
+def _new_model(architecture: Architecture, corpus: Corpus) -> LanguageModel:
     options: HfOptions = architecture.encoder.options
     original = _original(architecture, corpus)
     embedding, output = original.get_input_embeddings(), original.get_output_embeddings()
@@ -58,11 +71,6 @@ def new_model(architecture: Architecture, corpus: Corpus) -> LanguageModel:
     return model
 
 
-def restored_model(architecture: Architecture, corpus: Corpus, blueprint: Tensor) -> LanguageModel:
-    encoder = HfEncoder.restored(architecture.encoder.options, architecture.seq_len, blueprint)
-    return _assembled(architecture, corpus, encoder)
-
-
 def _original(architecture: Architecture, corpus: Corpus) -> Any:
     options, words = architecture.encoder.options, len(corpus.counts)
     config = loading.checked_config(options, architecture.seq_len)
@@ -70,7 +78,7 @@ def _original(architecture: Architecture, corpus: Corpus) -> Any:
         config.vocab_size, config.pad_token_id = words, None
         config.bos_token_id = config.eos_token_id = corpus.eos
         return loading.random_model(config)
-    if architecture.input.name != "table":
+    if not _has_plain_table(architecture):
         raise InputError(f"{options.model} brings its own embeddings, so input.name must be table")
     model = loading.pretrained_model(options.model, config)
     if (rows := len(model.get_input_embeddings().weight)) != words:
@@ -97,7 +105,7 @@ def _assembled(architecture: Architecture, corpus: Corpus, encoder: HfEncoder) -
         head = cast(FlatHead, model.head)
         if blueprint.form.cap and head.table.is_sharded:
             raise InputError(f"{encoder.options.model} caps its logits, which a sharded head can't: use importance")
-        head._cap = blueprint.form.cap
+        head.cap = blueprint.form.cap
         head.table.bias.requires_grad_(blueprint.has_bias)
     if encoder.options.freeze:
         model.embedding.requires_grad_(False)

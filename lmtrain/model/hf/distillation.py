@@ -30,7 +30,7 @@ from lmtrain.optim import RowAdam
 from lmtrain.runtime import ranks
 from lmtrain.runtime.console import progress
 from lmtrain.runtime.files import file_identity
-from lmtrain.stats.corpus import Corpus
+from lmtrain.stats import Corpus
 
 _VERSION = 1  # in the cache's key: raise it when the result changes
 _PASSES, _BATCH, _RATE = 24, 2048, 3e-3
@@ -111,7 +111,7 @@ def _distil(architecture: Architecture, corpus: Corpus, teacher: Teacher) -> dic
 
 def _start_of(head: FlatHead, corpus: Corpus) -> Tensor:
     """The log-probabilities that a new flat head's biases stand for."""
-    return torch.from_numpy(head._word_counts().unigram).log().float()
+    return torch.from_numpy(head.word_counts().unigram).log().float()
 
 
 def _lesson(teacher: Teacher, tokens: np.ndarray, seq_len: int) -> _Lesson:
@@ -121,7 +121,7 @@ def _lesson(teacher: Teacher, tokens: np.ndarray, seq_len: int) -> _Lesson:
     states, targets, mass = [], [], torch.zeros(len(teacher.embeddings), dtype=torch.float64)
     with probing(teacher.encoder), progress("reading the pretrained model's predictions", positions.size) as update:
         for ids in torch.from_numpy(tokens[positions].astype(np.int64)).split(max(1, _BATCH // length)):
-            states.append(teacher.encoder._encode(teacher.embedded(ids)).flatten(0, 1))
+            states.append(teacher.encoder.encode(teacher.embedded(ids)).flatten(0, 1))
             for hidden in states[-1].split(_BLOCK):
                 probs = teacher.logits(hidden).softmax(1)
                 mass += probs.sum(0)

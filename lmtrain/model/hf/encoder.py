@@ -53,6 +53,10 @@ class _Dropout(nn.Dropout):
 class HfEncoder(Windowed):
     """Its output is (h - shift) · scale, which takes in the model's logit scale, or standardises h for a new head."""
 
+    builder = "lmtrain.model.hf.assembly:build"
+    has_transformers_form = True
+    window_key = "encoder.context, up to the model's positions,"
+
     shift: Tensor
     scale: Tensor
 
@@ -92,14 +96,14 @@ class HfEncoder(Windowed):
 
         with probing(encoder):
             try:
-                is_same = agrees(encoder._encode(embedded[:, :-1]), slice(-1))  # which also shows that it is causal
+                is_same = agrees(encoder.encode(embedded[:, :-1]), slice(-1))  # which also shows that it is causal
             except (AttributeError, RuntimeError, TypeError, ValueError) as error:
                 raise mismatch(model, f"its body doesn't run on embeddings alone ({error})") from error
             if not is_same:
                 raise mismatch(model, "it is not a causal body between an embedding table and an output matrix")
             try:
-                cache = encoder._continue(embedded[:, :3], ())[1]
-                encoder.blueprint.caches = agrees(encoder._continue(embedded[:, 3:], cache)[0], slice(3, None))
+                cache = encoder.encode_after(embedded[:, :3], ())[1]
+                encoder.blueprint.caches = agrees(encoder.encode_after(embedded[:, 3:], cache)[0], slice(3, None))
             except Exception:  # a model with another kind of past fails in a way of its own
                 encoder.blueprint.caches = False
         return encoder
@@ -119,15 +123,15 @@ class HfEncoder(Windowed):
     def set_extra_state(self, state: Tensor) -> None:
         self.blueprint = Blueprint.from_tensor(state)
 
-    def _drop(self, x: Tensor) -> Tensor:
+    def drop(self, x: Tensor) -> Tensor:
         return x  # the body has its own dropout
 
-    def _encode(self, x: Tensor) -> Tensor:
+    def encode(self, x: Tensor) -> Tensor:
         return self._run(x, use_cache=False)
 
-    def _continue(self, x: Tensor, cache: State) -> tuple[Tensor, State]:
+    def encode_after(self, x: Tensor, cache: State) -> tuple[Tensor, State]:
         if not self.blueprint.caches:
-            return self._encode(x), ()
+            return self.encode(x), ()
         layers = list(zip(cache[::2], cache[1::2], strict=True))
         past = loading.library().DynamicCache(layers or None)
         hidden = self._run(x, use_cache=True, **{self._cache_argument: past})

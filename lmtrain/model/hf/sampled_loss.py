@@ -19,7 +19,7 @@ from lmtrain.model.hf import loading
 from lmtrain.model.hf.assembly import smoothed
 from lmtrain.model.hf.form import measure_form, mismatch, probe_ids, probing
 from lmtrain.runtime.errors import InputError
-from lmtrain.stats.corpus import checked_corpus, checked_counts
+from lmtrain.stats import checked_corpus, checked_counts
 
 _BYPASSED = (
     "use_sampled_loss can't serve this training step, which doesn't take its loss from `model(..., labels=...)`. "
@@ -82,7 +82,7 @@ class SampledLoss:
 
     def _summed(self, hidden: Tensor, targets: Tensor) -> Tensor:
         output = self._model.get_output_embeddings()
-        drawn, probs = self._proposal._distinct(self._negatives, targets.cpu().numpy()[None])
+        drawn, probs = self._proposal.distinct(self._negatives, targets.cpu().numpy()[None])
         ids, log_included = (
             torch.from_numpy(part[0]).to(hidden.device) for part in (drawn, np.log(self._negatives * probs))
         )

@@ -41,7 +41,7 @@ class _Features:
     def __init__(self, head: Any, history: Value) -> None:
         self._weight = None if head.maxent is None else head.maxent.weight
         if self._weight is not None:
-            self._bases = hashes(history, head._scoring_context).op("Mod", self._weight.numel() - head._units + 1)
+            self._bases = hashes(history, head.scoring_context).op("Mod", self._weight.numel() - head.units + 1)
 
     def of_first(self, logits: Value, count: int) -> Value:
         """For [batch, count] logits of the first units."""
@@ -58,13 +58,13 @@ class _Features:
 
 
 def _flat(head: Any, hidden: Value, ids: Value, features: _Features) -> Value:
-    logits = features.of_first(hidden.graph.linear(hidden, head.table.weight, head._exact_bias()), head.vocab_size)
+    logits = features.of_first(hidden.graph.linear(hidden, head.table.weight, head.exact_bias()), head.vocab_size)
     return logits.op("LogSoftmax").op("GatherElements", ids, axis=1)
 
 
 def _adaptive(head: AdaptiveSoftmax, hidden: Value, ids: Value) -> Value:
     """A cluster is computed only for the states that have a candidate in it."""
-    graph, bounds = hidden.graph, head._bounds()
+    graph, bounds = hidden.graph, head.bounds()
     rank = graph.lookup(head.ranks, ids)
     top, total = rank, graph.constant(0.0)
     for index, (tail, start, stop) in enumerate(zip(head.tails, bounds, bounds[1:], strict=False)):

@@ -29,7 +29,7 @@ class Step:
         self.graph, self.state, self.for_scores = Graph(int8), dict[str, Part](), dict[str, Part]()
         word, length = (
             self.graph.input("word", INT, ["batch"]),
-            max(model.context_size, model.pointer.size if model.pointer else 0, model.embedding._history + 1),
+            max(model.context_size, model.pointer.size if model.pointer else 0, model.embedding.history + 1),
         )
         history = self._carried("history", Part(INT, [length]), lambda old: self._shifted(old, word + 1))
         self.for_scores["history"] = self.state["history"]
@@ -60,9 +60,9 @@ class Step:
     def _embedded(self, input_: Any, word: Value, history: Value) -> Value:
         graph = self.graph
         if isinstance(input_, AdaptiveInput):
-            rank, parts = graph.lookup(input_._ranks, word), []
+            rank, parts = graph.lookup(input_.ranks, word), []
             for band, start, stop in zip(
-                input_.bands, input_._starts, [*input_._starts[1:], input_.vocab_size], strict=True
+                input_.bands, input_.starts, [*input_.starts[1:], input_.vocab_size], strict=True
             ):
                 inside = rank.op("Clip", int(start), int(stop) - 1)
                 rows = graph.linear(graph.rows(band.table.weight, inside - int(start)), band.projection)
@@ -71,13 +71,13 @@ class Step:
         if not isinstance(input_, FeaturesInput):
             return graph.rows(input_.weight, word)
         alone = graph.rows(input_.word_vectors(), word)
-        if not input_._history:
+        if not input_.history:
             return alone
-        places = hashes(history, input_._history + 1).cut(1, 1).op("Mod", input_.ngrams.rows)
+        places = hashes(history, input_.history + 1).cut(1, 1).op("Mod", input_.ngrams.rows)
         return alone + graph.rows(input_.ngrams.weight, places).sum(1)
 
     def _attention(self, pointer: Pointer, hidden: Value, history: Value) -> Value:
-        width, projected = pointer._width, self._linear(hidden, pointer.projection)
+        width, projected = pointer.width, self._linear(hidden, pointer.projection)
         query, own, following, sentinel = projected.split(4, width)
         before = self._old("next_key", Part(FLOAT, [width]))
         self._new("next_key", following)

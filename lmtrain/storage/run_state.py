@@ -1,12 +1,18 @@
-"""What a run is, where it stands, and what may change when it continues."""
+"""What a run is, and where it stands. The module and its callbacks share one, and a checkpoint stores it."""
 
 import math
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from torch import Tensor
 
 from lmtrain.config.data import SPLITS
-from lmtrain.config.schema import Config, OptimConfig
+from lmtrain.config.loader import stored_config
+from lmtrain.config.schema import Config
+from lmtrain.data.origin import Origin
+from lmtrain.data.row_sample import RowSample
 from lmtrain.data.stream import Position
+from lmtrain.data.vocabulary import Vocabulary
 from lmtrain.runtime.errors import InputError
 
 _FREE_IN_TRAINER = (
@@ -48,38 +54,46 @@ class Progress:
             self.best_step, self.best_nll, self.validations_since_best = self.step, nll, 0
 
 
-class Limits(NamedTuple):
-    max_steps: int | None
-    max_epochs: int | None
+@dataclass
+class RunState:
+    config: Config
+    vocabulary: Vocabulary
+    text: str = ""  # the fingerprint of its tokens
+    origin: Origin = field(default_factory=Origin)
+    learned: list[RowSample] = field(default_factory=list)  # the texts that its weights were trained on, its own last
+    progress: Progress = field(default_factory=Progress)
+    carried: list[list[Tensor]] = field(default_factory=list)  # each rank's encoder state, as of the last save
+    settings: dict[str, Any] = field(default_factory=dict)  # those of the Trainer that change the run's course
+    wandb_id: str | None = None  # only of a run from before the id had a file of its own
 
-    def are_reached(self, progress: Progress) -> bool:
-        return progress.step >= (self.max_steps or math.inf) or progress.epochs >= (self.max_epochs or math.inf)
+    def to_stored(self) -> dict[str, Any]:
+        """As tensors and plain values, for Lightning's dictionary."""
+        position = self.progress.position
+        training = {
+            "progress": asdict(self.progress) | {"position": position and position.to_plain()},
+            "carried": self.carried,
+            "text": self.text,
+            "origin": asdict(self.origin),
+            "learned": [sample.to_text() for sample in self.learned],
+            "settings": self.settings,
+        }
+        return {"config": self.config.to_dict(), "vocabulary": self.vocabulary.to_json(), "training": training}
 
-
-class Schedule:
-    def __init__(self, optim: OptimConfig, limits: Limits, accumulate: int, batches_per_epoch: int | None) -> None:
-        """A stream's `batches_per_epoch` is an estimate, or unknown. It sets the rate, never where the run ends."""
-        self._optim, self.limits, by_epochs = optim, limits, None
-        if limits.max_epochs and batches_per_epoch:
-            by_epochs = limits.max_epochs * -(-batches_per_epoch // accumulate)
-        self.steps = min(filter(None, (by_epochs, limits.max_steps)), default=None)
-        # Epochs come before max_steps, so that stopping early and going on later follows the same curve.
-        has_end = optim.decay in ("linear", "cosine")
-        self.decay_steps = optim.decay_steps or by_epochs or limits.max_steps if has_end else None
-        if self.decay_steps is None and has_end:
-            raise InputError("the run's length is unknown, so optim.decay needs optim.decay_steps or trainer.max_steps")
-
-    def rate_factor(self, step: int) -> float:
-        """For the step that follows `step` finished ones."""
-        optim, warmup = self._optim, self._optim.warmup_steps
-        if step < warmup:
-            return (step + 1) / warmup
-        if optim.decay == "inverse_sqrt":
-            return max(optim.floor, math.sqrt(warmup / (step + 1)))
-        done = min(1.0, (step - warmup) / max(1, (self.decay_steps or math.inf) - warmup))
-        done = max(0.0, (done - optim.hold) / (1 - optim.hold))
-        left = {"none": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[optim.decay]
-        return optim.floor + (1 - optim.floor) * left
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any], origin: object) -> "RunState":
+        training = stored["training"]
+        position = training["progress"]["position"]
+        return cls(
+            stored_config(stored["config"]),
+            Vocabulary.from_json(stored["vocabulary"], origin),
+            training["text"],
+            Origin(**training["origin"]),
+            [RowSample.from_text(text) for text in training["learned"]],
+            Progress(**training["progress"] | {"position": position and Position.from_plain(position)}),
+            training["carried"],
+            training["settings"],
+            training.get("run_id"),
+        )
 
 
 def require_same_run(old: Config, new: Config, origin: object, same_text: bool = True) -> None:

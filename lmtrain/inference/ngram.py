@@ -1,0 +1,80 @@
+"""An n-gram model as a `Scorer`: over its own words, or matched to another vocabulary."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from lmtrain.data.row_sample import RowSample
+from lmtrain.data.splitting import Splitting
+from lmtrain.data.token_files import Text
+from lmtrain.data.vocabulary import Vocabulary
+from lmtrain.inference import Memory, Scorer
+from lmtrain.runtime.console import say
+from lmtrain.stats.ngram import NgramModel
+from lmtrain.stats.ngram.matched import MatchedNgram, match_words
+from lmtrain.stats.ngram.trie import pair_log_probs, text_log_probs
+
+_BLOCK_TOKENS = 1 << 18
+_LEAST_NGRAMS = 100
+
+
+class Ngram(Scorer):
+    """Alone, an n-gram model scores as its file says, like KenLM. Its memory is the last ids."""
+
+    def __init__(self, model: NgramModel) -> None:
+        self.model, counts = model, np.zeros(len(model.words), np.int64)
+        splitting = Splitting.from_stored(model.splitting)
+        self.vocabulary = Vocabulary(model.words, model.eos, model.unk, counts, model.tokenizer_json, splitting)
+        unigrams = model.trie.log_prob[: model.trie.words]
+        if unigrams[model.unk] <= unigrams.min():  # it never saw <unk>, which then stands for one unseen word
+            self.oov = "unk"
+
+    def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:
+        return text_log_probs(self.model.trie, text.tokens, self.model.eos)
+
+    def has_learned(self, text: Text) -> bool:
+        return RowSample.from_text(self.model.learned or "").covers(text.sample)
+
+    def read(self, rows: Sequence[Sequence[int]]) -> list[Memory]:
+        start = (self.vocabulary.eos,) * max(1, self.model.trie.order - 1)
+        return [(*start, *row)[-len(start) :] for row in rows]
+
+    def advance(self, memories: Sequence[Memory], ids: np.ndarray) -> list[Memory]:
+        return [(*memory[1:], index) for memory, index in zip(memories, ids.tolist(), strict=True)]
+
+    def next_log_probs(self, memories: Sequence[Memory], owner: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        return pair_log_probs(self.model.trie, np.array(memories), owner, ids)
+
+
+class Matched(Ngram):
+    """Words are matched by spelling, and the result is renormalised in every context."""
+
+    def __init__(self, model: NgramModel, vocabulary: Vocabulary, name: str) -> None:
+        self.vocabulary, ids = vocabulary, match_words(vocabulary.words, vocabulary.eos, model)
+        if missing := int((ids < 0).sum()):
+            say(f"{name} lacks {missing:,} of the {len(ids):,} words. They share its <unk>")
+        self.matched = MatchedNgram(model.trie, model.unk, ids, vocabulary.unk, np.ones(len(ids), bool))
+        self.model = model
+
+    def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:
+        out, offsets = np.empty(len(text)), np.arange(1 - self.matched.trie.order, 1)
+        for start in range(0, len(text), _BLOCK_TOKENS):
+            positions = np.arange(start, min(start + _BLOCK_TOKENS, len(text)))[:, None] + offsets
+            windows = np.where(positions < 0, text.eos, text.tokens[np.maximum(positions, 0)])
+            out[start : start + _BLOCK_TOKENS] = self.matched.log_prob(windows[:, :-1], windows[:, -1])
+        return out
+
+    def has_learned(self, text: Text) -> bool:
+        """A model without a record gives itself away: new text that is at all varied has n-grams that it lacks."""
+        if self.model.learned is not None:
+            return super().has_learned(text)
+        if not 3 <= (order := self.matched.trie.order) <= len(text):
+            return False
+        windows = sliding_window_view(text.tokens[:_BLOCK_TOKENS], order)
+        windows = windows[~np.isin(windows, [text.eos, self.vocabulary.unk or text.eos]).any(1)]
+        distinct = np.unique(windows, axis=0)
+        return len(distinct) >= max(_LEAST_NGRAMS, 0.75 * len(windows)) and self.matched.lists_all(distinct)
+
+    def next_log_probs(self, memories: Sequence[Memory], owner: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        return self.matched.log_prob(np.array(memories)[owner], ids)

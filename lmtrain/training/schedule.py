@@ -1,0 +1,42 @@
+"""How long a run is, and its learning rate at each step."""
+
+import math
+from typing import NamedTuple
+
+from lmtrain.config.schema import OptimConfig
+from lmtrain.runtime.errors import InputError
+from lmtrain.storage.run_state import Progress
+
+
+class Limits(NamedTuple):
+    max_steps: int | None
+    max_epochs: int | None
+
+    def are_reached(self, progress: Progress) -> bool:
+        return progress.step >= (self.max_steps or math.inf) or progress.epochs >= (self.max_epochs or math.inf)
+
+
+class Schedule:
+    def __init__(self, optim: OptimConfig, limits: Limits, accumulate: int, batches_per_epoch: int | None) -> None:
+        """A stream's `batches_per_epoch` is an estimate, or unknown. It sets the rate, never where the run ends."""
+        self._optim, self.limits, by_epochs = optim, limits, None
+        if limits.max_epochs and batches_per_epoch:
+            by_epochs = limits.max_epochs * -(-batches_per_epoch // accumulate)
+        self.steps = min(filter(None, (by_epochs, limits.max_steps)), default=None)
+        # Epochs come before max_steps, so that stopping early and going on later follows the same curve.
+        has_end = optim.decay in ("linear", "cosine")
+        self.decay_steps = optim.decay_steps or by_epochs or limits.max_steps if has_end else None
+        if self.decay_steps is None and has_end:
+            raise InputError("the run's length is unknown, so optim.decay needs optim.decay_steps or trainer.max_steps")
+
+    def rate_factor(self, step: int) -> float:
+        """For the step that follows `step` finished ones."""
+        optim, warmup = self._optim, self._optim.warmup_steps
+        if step < warmup:
+            return (step + 1) / warmup
+        if optim.decay == "inverse_sqrt":
+            return max(optim.floor, math.sqrt(warmup / (step + 1)))
+        done = min(1.0, (step - warmup) / max(1, (self.decay_steps or math.inf) - warmup))
+        done = max(0.0, (done - optim.hold) / (1 - optim.hold))
+        left = {"none": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[optim.decay]
+        return optim.floor + (1 - optim.floor) * left
