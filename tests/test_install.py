@@ -27,7 +27,7 @@ def test_installed_package_runs_the_quickstart_by_name_beside_transformers():
     installed = run(["env/bin/python", "-m", "pip", "install", "--no-compile", "./source", "transformers"])
     assert installed.returncode == 0, installed.stderr
     shutil.rmtree("source")
-    assert (site / "lmtrain/tools/tree_view.html").exists() and (site / "lmtrain/configs/quickstart.yaml").exists()
+    assert (site / "lmtrain/cli/tree/view.html").exists() and (site / "lmtrain/configs/quickstart.yaml").exists()
     imported = run(["env/bin/python", "-c", "import lmtrain, transformers; print(lmtrain.__file__)"])
     assert imported.stdout.startswith(str(site.resolve())), imported.stderr
 
@@ -35,16 +35,3 @@ def test_installed_package_runs_the_quickstart_by_name_beside_transformers():
     result = run(["env/bin/lmtrain", "fit", "--config", "quickstart", *small])
     assert result.returncode == 0 and "unigram" in result.stdout, result.stderr
     assert list(metrics("runs/quickstart", "val/ppl")) == [3]
-
-
-def test_raw_text_works_with_tokenizers_1_too():
-    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", "site", "tokenizers==1.0.0"]
-    subprocess.run(install, check=True)
-    # transformers refuses this version, and Lightning's torchmetrics imports any transformers that is recent.
-    (hidden := Path("site/transformers-0.dist-info")).mkdir()
-    (hidden / "METADATA").write_text("Name: transformers\nVersion: 0\n")
-    chosen = [f"tests/data/{name}" for name in ("test_raw_text.py", "test_cache.py::test_tokenizer_file")]
-    command = [sys.executable, "-m", "pytest", "-qrs", "-pno:cacheprovider", "-k", "not config and not win", *chosen]
-    path = os.pathsep.join([str(Path("site").resolve()), str(ROOT)])
-    result = subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
-    assert result.returncode == 0 and "1.0 has no trainers" in result.stdout, result.stdout

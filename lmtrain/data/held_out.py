@@ -12,7 +12,7 @@ from typing import Any
 
 from lmtrain.config.data import DataConfig
 from lmtrain.data.blocks import Unfinished, WrittenSize, pieces
-from lmtrain.data.rows import Source
+from lmtrain.data.rows import Rules, Source
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import matching_files
@@ -201,33 +201,47 @@ def training_files(paths: list[Path], data: DataConfig) -> tuple[list[Path], lis
     one. Where the files' ends are held out, copies of a training file go too, since they would hold those ends.
     """
     earlier: defaultdict[tuple[int, int], list[tuple[Path, str]]] = defaultdict(list)
-    for split in ("valid", "test"):
-        for path in (path for pattern in getattr(data, split) for path in matching_files(pattern)):
-            earlier[_summary(path)].append((path, split))
     kept, notes = [], []
-    drops_copies = not (data.valid or data.streaming)
+    for split in ("valid", "test"):
+        if is_the_training_text(data, split):
+            notes.append(f"data.{split} names the training text, so that key is ignored")
+            continue
+        for path in _files(getattr(data, split)):
+            earlier[_summary(path)].append((path, split))
+    drops_copies = not data.streaming and (not data.valid or is_the_training_text(data, "valid"))
     for path in paths:
         alike = earlier[_summary(path)]
         for other, split in alike:
             if other.samefile(path) or ((drops_copies or split != "train") and filecmp.cmp(other, path, False)):
                 reason = "is read only once" if split == "train" else f"is in data.{split}, so it is not trained on"
-                notes.append(f"{path} {reason}" if other == path else f"{path} is the same as {other}, which {reason}")
+                notes.append(
+                    f"{path} {reason}"
+                    if other.resolve() == path.resolve()
+                    else f"{path} is the same as {other}, which {reason}"
+                )
                 break
         else:
             alike.append((path, "train"))
             kept.append(path)
     if not kept:
-        raise InputError(f"no training text is left: {notes[0]}. Name other files, or leave that key out")
+        raise InputError(f"no training text is left: {notes[-1]}. Name other files, or leave that key out")
     return kept, notes
 
 
-def shares_a_file(data: DataConfig, split: str) -> bool:
-    """Whether the training patterns match a file of that split."""
+def is_the_training_text(data: DataConfig, split: str) -> bool:
+    """Whether the split names every training file. Validation then takes their ends, as if the key weren't set."""
+    return bool(train := _files(data.train)) and train <= _files(getattr(data, split))
 
-    def files(patterns: list[str]) -> set[Path]:
-        return {path.resolve() for pattern in patterns for path in matching_files(pattern)}
 
-    return bool(files(data.train) & files(getattr(data, split)))
+def is_trained_on(data: DataConfig, split: str, rules: Rules) -> bool:
+    """Whether a file of the split is one of the training files."""
+    if rules.parts_files:
+        return is_the_training_text(data, split)
+    return bool(_files(data.train) & _files(getattr(data, split)))
+
+
+def _files(patterns: list[str]) -> set[Path]:
+    return {path.resolve() for pattern in patterns for path in matching_files(pattern)}
 
 
 def _summary(path: Path) -> tuple[int, int]:

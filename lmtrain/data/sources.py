@@ -12,7 +12,7 @@ from typing import Any
 
 from lmtrain.config.data import BUILTIN_DATASET, DataConfig
 from lmtrain.data.formats import named_format, read_rows
-from lmtrain.data.held_out import training_files
+from lmtrain.data.held_out import is_the_training_text, training_files
 from lmtrain.data.hub import HubSplit
 from lmtrain.data.rows import TODAY, MissingSplit, ReadError, Rules, Source, unwrapped
 from lmtrain.runtime.console import say
@@ -31,6 +31,8 @@ _VALID_EVERY = 50  # blocks
 
 def split_source(data: DataConfig, split: str, rules: Rules = TODAY, *, quiet: bool = True) -> Source:
     """Unless `quiet`, it names the files that it leaves out."""
+    if split == "valid" and rules.parts_files and is_the_training_text(data, split):
+        raise MissingSplit("data.valid names the training text")
     if patterns := getattr(data, split):
         paths = find_files(patterns, f"data.{split}")
         if split == "train" and rules.parts_files:

@@ -11,7 +11,7 @@ import torch
 from lmtrain.config.data import DataConfig
 from lmtrain.data.cache import encode_text, prepare
 from lmtrain.data.formats import named_format
-from lmtrain.data.held_out import shares_a_file
+from lmtrain.data.held_out import is_the_training_text, is_trained_on
 from lmtrain.data.rows import TODAY
 from lmtrain.data.sources import LocalFiles, find_files, split_source
 from lmtrain.data.token_files import Text
@@ -35,12 +35,12 @@ def split_text(checkpoint: Checkpoint, split: str, data: DataConfig | None = Non
     data, vocabulary = data or checkpoint.config.data, checkpoint.vocabulary
     if not (data.train or data.dataset):
         raise InputError(f"{checkpoint.path} is an export, which names no text: give a file with --data")
-    if split == "test" or (split == "valid" and data.valid):
-        if not vocabulary.rules.parts_files and shares_a_file(data, split):
+    rules = vocabulary.rules
+    has_own_files = data.valid and not (rules.parts_files and is_the_training_text(data, "valid"))
+    if split == "test" or (split == "valid" and has_own_files):
+        if is_trained_on(data, split, rules):
             raise _leak(checkpoint.path, split)
-        return encode_text(
-            split_source(checkpoint.run.origin.pinned(data), split, vocabulary.rules), vocabulary, data.mode
-        )
+        return encode_text(split_source(checkpoint.run.origin.pinned(data), split, rules), vocabulary, data.mode)
     config = checkpoint.config  # it knows what was held out
     prepared = prepare(config.data, config.vocabulary_keys, vocabulary, checkpoint.run.origin.commit)
     shards = len(prepared.source(config.data, "train").shards()) if config.data.streaming else None

@@ -13,7 +13,7 @@ from lmtrain.encoders import State
 from lmtrain.inference import Memory, Scorer
 from lmtrain.inference.evaluate import BATCH_SIZE, Segments, read_positions
 from lmtrain.model.positions import Positions
-from lmtrain.runtime.arithmetic import true_float32
+from lmtrain.runtime.arithmetic import true_float32_if_needed
 from lmtrain.runtime.errors import InputError
 from lmtrain.stats import as_array
 from lmtrain.storage.checkpoint import Checkpoint
@@ -57,7 +57,7 @@ class Network(Scorer):
         return any(sample.covers(text.sample) for sample in self.checkpoint.run.learned)
 
     @torch.no_grad()
-    @true_float32()
+    @true_float32_if_needed()
     def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:
         self.require_causal()
         out, mode = np.empty(len(text)), "sentences" if by_row else self.checkpoint.config.data.mode
@@ -92,28 +92,28 @@ class Network(Scorer):
         return found
 
     @torch.inference_mode()
-    @true_float32()
+    @true_float32_if_needed()
     def next_log_probs(self, memories: Sequence[Memory], owner: np.ndarray, ids: np.ndarray) -> np.ndarray:
         return self._positions(memories).pair_log_probs(self._tensor(owner), self._tensor(ids)).cpu().numpy()
 
-    @true_float32()
+    @true_float32_if_needed()
     def distribution(self, memory: Memory) -> Tensor:
         return self._positions([memory]).log_probs()[0]
 
-    @true_float32()
+    @true_float32_if_needed()
     def log_probs_of(self, memory: Memory, ids: Tensor) -> Tensor:
         return self._positions([memory]).log_probs_of(ids)
 
-    @true_float32()
+    @true_float32_if_needed()
     def topk(self, memories: Sequence[Memory], k: int) -> Iterable[tuple[Tensor, Tensor]]:
         batches = (memories[first : first + _TOPK_ROWS] for first in range(0, len(memories), _TOPK_ROWS))
         return [best for batch in batches for best in zip(*self._positions(batch).topk(k), strict=True)]
 
-    @true_float32()
+    @true_float32_if_needed()
     def sample(self, memory: Memory, generator: torch.Generator) -> int:
         return int(self._positions([memory]).sample(generator))
 
-    @true_float32()
+    @true_float32_if_needed()
     def _step(self, ids: Tensor, before: Tensor, state: State) -> _Block:
         context = torch.cat([before[:, 1:], ids], 1).unfold(1, self.model.context_size, 1)
         positions, state = self.model.read(ids, context, state)

@@ -8,7 +8,7 @@ older and a newer form. Parts of torch and Lightning raise if the two disagree, 
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -80,11 +80,16 @@ def has_fast_bf16(device: torch.device) -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-@contextmanager
-def true_float32() -> Iterator[None]:
+def true_float32() -> AbstractContextManager[None]:
     """A context in which float32 arithmetic keeps all its bits, whatever the program has set."""
-    in_use = (*_GPU_OPERATORS, *_CPU_OPERATORS) if torch.cuda.is_initialized() else _CPU_OPERATORS
-    if all(operator.fp32_precision in ("ieee", "none") for operator in in_use):  # a decoder comes here at every step
+    return tf32(allowed=False)
+
+
+@contextmanager
+def true_float32_if_needed() -> Iterator[None]:
+    """The same for a decoder's every step. Where the settings are right already, threads don't race to change them."""
+    in_use = (*_GPU_OPERATORS, *_CPU_OPERATORS) if torch.cuda.is_available() else _CPU_OPERATORS
+    if all(operator.fp32_precision in ("ieee", "none") for operator in in_use):
         yield
     else:
         with tf32(allowed=False):

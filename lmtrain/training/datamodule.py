@@ -12,6 +12,7 @@ from lmtrain.config.data import DataConfig
 from lmtrain.config.schema import Component, Config
 from lmtrain.data.batches import Order, training_order
 from lmtrain.data.cache import Prepared, encode_text, prepare
+from lmtrain.data.held_out import is_trained_on
 from lmtrain.data.origin import Origin
 from lmtrain.data.sources import MissingSplit
 from lmtrain.data.stream import Stream
@@ -143,8 +144,8 @@ class TextDataModule(LightningDataModule):
 
     def test_dataloader(self) -> EvaluationLoader:
         source = self.prepared.source(self._data, "test")
-        text = encode_text(source, self.prepared.vocabulary, self._data.mode)
-        if self.prepared.train.sample.covers(text.sample):
+        text = encode_text(source, vocabulary := self.prepared.vocabulary, self._data.mode)
+        if self.prepared.train.sample.covers(text.sample) or is_trained_on(self._data, "test", vocabulary.rules):
             raise InputError(f"most of the test text, {source}, is also in the training text")
         return self._evaluation_loader(text)
 

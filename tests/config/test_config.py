@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from toy import ROOT
 
 from lmtrain.config.loader import builtin_configs, load_config
 
@@ -43,7 +44,7 @@ def test_changing_a_component_or_the_source_drops_the_old_settings():
     config = load_config("wt103_hsm", ["head.name=nce", "encoder.name=cbow", "data.train=a.txt"])
     assert "tree" not in config.to_dict()["head"] and config.encoder_options.dim == 256
     assert (config.data.dataset, config.data.name, config.data.batch_size) == (None, None, 128)
-    assert load_config("ptb_hsm", ["data.train=a.txt"]).data.valid == []
+    assert load_config(str(ROOT / "benchmarks/configs/ptb_hsm.yaml"), ["data.train=a.txt"]).data.valid == []
     assert load_config("wt103_hsm", ["encoder.name=lstm"]).encoder_options.dim == 1024
 
 

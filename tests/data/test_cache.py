@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
-from toy import COMMAND, TINY, toy_text
+from toy import COMMAND, ROOT, TINY, toy_text
 
 from lmtrain.config.loader import load_config
 from lmtrain.data import blocks, cache, token_files
@@ -192,7 +192,7 @@ def test_wrong_parquet_column_and_short_corpus(fit):
 
 
 def test_published_counts_of_ptb(corpora):
-    data = prepare(load_config("ptb_hsm"))
+    data = prepare(load_config(str(ROOT / "benchmarks/configs/ptb_hsm.yaml")))
     assert (len(data.vocabulary), len(data.train), len(data.valid), data.valid.oov) == (10_000, 929_589, 73_760, 0)
     assert np.array_equal(np.bincount(data.train.tokens), data.vocabulary.counts)
 

@@ -111,8 +111,16 @@ def test_held_out_files_and_their_copies_leave_the_training_glob(fit, streaming)
     assert metrics("run", "val/ppl") == metrics("clean", "val/ppl")
 
 
+def test_the_training_file_as_its_own_validation_file_gives_up_its_end(fit, cli):
+    fit(SHORT, "data.valid=null", "run.dir=clean")
+    assert "data.valid names the training text" in fit(SHORT, "data.valid=train.txt", "data.test=train.txt").err
+    assert cli("eval", "run", "--json").json["ppl"] == metrics("run", "val/ppl")[3] == metrics("clean", "val/ppl")[3]
+    assert "run/best.ckpt was trained on the test text" in cli("eval", "run", "--split", "test", status=2).err
+
+
 def test_validation_text_that_is_part_of_the_training_text_is_refused(fit):
-    assert "no training text is left" in fit("data.valid=train.txt", status=2).err
+    shutil.copy("train.txt", "copy.txt")
+    assert "no training text is left" in fit("data.valid=copy.txt", status=2).err
     Path("part.gz").write_bytes(gzip.compress(toy_text(100).encode()))
     assert "most of the validation text is also in the training text" in fit("data.valid=part.gz", status=2).err
     Path("twice.txt").write_text(toy_text(300) * 2)

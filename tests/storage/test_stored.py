@@ -144,6 +144,7 @@ def test_released_flags_keys_and_defaults_are_all_there(capsys):
             parse([*command.split(), "--help"])
         assert set(flags) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out)), command
     assert released["keys"].items() <= load_config(None).flat().items()
-    assert set(released["configs"]) <= builtin_configs().keys()
+    for_benchmarks = {path.stem for path in (ROOT / "benchmarks/configs").iterdir()}
+    assert set(released["configs"]) <= builtin_configs().keys() | for_benchmarks
     for choice, options in released["options"].items():
         assert options.items() <= load_config(None, [choice]).to_dict()[choice.split(".")[0]].items()

@@ -177,6 +177,15 @@ def test_mistakes_are_reported_once(texts, cli, monkeypatch):
 
 @pytest.mark.parametrize(("mode", "tables"), [("cached", "replicated"), ("streaming", "sharded")])
 def test_killed_run_ends_bit_identical(mode, tables):
-    command = [sys.executable, ROOT / "scripts/kill_and_resume.py", "--kills", "2", "--mode", mode, "--tables", tables]
+    command = [
+        sys.executable,
+        ROOT / "benchmarks/kill_and_resume.py",
+        "--kills",
+        "2",
+        "--mode",
+        mode,
+        "--tables",
+        tables,
+    ]
     result = subprocess.run(command, capture_output=True, text=True, timeout=800)
     assert result.returncode == 0 and "2 kills" in result.stdout, result.stdout + result.stderr

@@ -110,7 +110,8 @@ def test_stock_checkpoints_resume_a_run_that_stopped_in_mid_epoch(when):
 
 
 def test_validate_test_and_predict_give_the_figure_of_eval(cli):
-    settings = ["data.test=train.txt", "head.tree=learned_classes"]
+    Path("test.txt").write_text(toy_text(60, seed=2))
+    settings = ["data.test=test.txt", "head.tree=learned_classes"]
     trainer, module = train(*settings, max_steps=20, precision="bf16-mixed")
     path = trainer.checkpoint_callback.best_model_path
     valid, test = (cli("eval", path, "--split", split, "--json").json for split in ("valid", "test"))
@@ -121,7 +122,8 @@ def test_validate_test_and_predict_give_the_figure_of_eval(cli):
     (predicted,) = trainer.predict(module, datamodule=data)
     assert predicted["positions"].tolist() == list(range(test["tokens"]))
     assert math.exp(-predicted["log_probs"].double().mean()) == pytest.approx(test["ppl"], rel=1e-9)
-    assert lmtrain.load(path).score(["a0 b0"])[0] < 0
+    first = Path("test.txt").read_text().splitlines()[0]
+    assert lmtrain.load(path).score([first]) == pytest.approx([predicted["log_probs"][: len(first.split()) + 1].sum()])
     loaded = LanguageModelModule.load_from_checkpoint(path, config=fresh.config, data=data)
     assert same_weights(loaded, module)
 

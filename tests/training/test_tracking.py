@@ -101,7 +101,7 @@ def test_compare_shows_what_differs_and_keeps_text_as_text(fit, cli):
 
 def test_one_script_trains_heads_and_compares_them(texts):
     heads = ["hsm:tree=balanced,arity=4", "importance:negatives=7"]
-    command = [ROOT / "scripts/compare_heads.sh", "quickstart", *heads, "--", *TINY, "trainer.max_steps=5"]
+    command = [ROOT / "benchmarks/compare_heads.sh", "quickstart", *heads, "--", *TINY, "trainer.max_steps=5"]
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "OUT": "my runs"}
     header, tree, sampled = subprocess.check_output(command, env=env, text=True).splitlines()
     assert f"{metrics('my runs/importance-negatives-7', 'val/ppl')[5]:.2f}" in sampled and "best ppl" in header

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from toy import run_process, toy_text
 
+import lmtrain
 from lmtrain.inference import lines as scoring
 
 LINES = ["a0 b0 c1", "", "b1 <unk> naïve d0", "  ", "c0\u2028d0\x0ce0\rf0", " ".join(["a0 b0"] * 200)]
@@ -27,7 +28,11 @@ def score(fit, cli):
 def test_one_result_for_each_line_whatever_its_neighbours(score, cli, monkeypatch):
     together = list(map(float, score(LINES)))
     assert together == pytest.approx([float(*score([line])) for line in LINES], rel=1e-5)
-    assert together[1] == together[3] < 0
+    assert (
+        together[1]
+        == together[3]
+        == pytest.approx(lmtrain.load("run").predict("", 1, starts_with="<eos>")[0][1], abs=1e-5)
+    )
     monkeypatch.setattr(scoring, "_BLOCK_CHARACTERS", 20)
     assert list(map(float, score(LINES))) == pytest.approx(together, rel=1e-5)
     assert score([]) == []
@@ -53,9 +58,9 @@ def test_formats(score):
 
 def test_unknown_word_policies(score, cli):
     line = ["b1 <unk> unheard d0"]
-    each = [word["log_prob"] for word in json.loads(*score(line, "--format", "jsonl"))["words"]]
-    assert score(line) == score(["b1 <unk> <unk> d0"])
-    assert float(*score(line, "--oov-penalty", 3)) == pytest.approx(sum(each) - 3)
+    each = [word["log_prob"] for word in json.loads(*score(line, "--format", "jsonl", "--oov=unk"))["words"]]
+    assert score(line, "--oov=unk") == score(["b1 <unk> <unk> d0"])
+    assert float(*score(line, "--oov=unk", "--oov-penalty", 3)) == pytest.approx(sum(each) - 3)
     assert float(*score(line, "--oov", "skip")) == pytest.approx(sum(each) - each[2])
     found = cli("eval", "run", "--data", "lines.txt", "--json").json
     assert (found["oov"], found["ppl_known"]) == (1, pytest.approx(math.exp((each[2] - sum(each)) / 4), rel=1e-5))

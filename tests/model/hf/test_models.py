@@ -71,7 +71,7 @@ def test_a_tuned_model_opens_without_its_source_and_exports_to_transformers(cli,
     greedy = served.generate(torch.tensor([[0, *rows[0]]]), max_new_tokens=12, do_sample=False)[0]
     assert model.generate(SENTENCES[0], max_tokens=12, temperature=0) == tokenizer.decode(
         greedy, skip_special_tokens=True
-    )
+    ).replace("\ufffd", "")
     assert open_model("run").model().encoder.blueprint.caches
 
 

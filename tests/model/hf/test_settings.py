@@ -70,9 +70,9 @@ def test_rows_start_with_the_tokenizers_own_token(cli, mode):
         total += log_prob
     assert total + model.finish(state)[0] == pytest.approx(expected, abs=1e-3)
     greedy = exported.generate(**tokenizer(ROW, return_tensors="pt"), max_new_tokens=6, do_sample=False)[0]
-    assert model.generate(ROW, max_tokens=6, temperature=0).rstrip("\ufffd") == tokenizer.decode(
+    assert model.generate(ROW, max_tokens=6, temperature=0) == tokenizer.decode(
         greedy, skip_special_tokens=True
-    ).rstrip("\ufffd")
+    ).replace("\ufffd", "")
 
 
 @pytest.mark.parametrize(
