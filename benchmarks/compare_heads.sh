@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Trains each head on one config, then prints a table and plots perplexity against time. Run it again to resume.
-#   [OUT=runs/heads] scripts/compare_heads.sh CONFIG HEAD[:option=value,...] ... [-- key=value ...]
+#   [OUT=runs/heads] benchmarks/compare_heads.sh CONFIG HEAD[:option=value,...] ... [-- key=value ...]
 set -euo pipefail
 
 if (($# < 2)) || [[ $2 == -- ]]; then

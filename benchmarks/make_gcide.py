@@ -2,7 +2,7 @@
 """Builds the GCIDE corpus from the GNU Collaborative International Dictionary of English (GPL).
 
     apt-get install dict-gcide
-    scripts/make_gcide.py /usr/share/dictd/gcide.dict.dz data/gcide
+    benchmarks/make_gcide.py /usr/share/dictd/gcide.dict.dz data/gcide
 
 A paragraph becomes a line, and words seen once in the training split become <unk>.
 """

@@ -1,5 +1,5 @@
 # WikiText-103 from the Hub, 267,735 words, with a hierarchical softmax. Sized for a GPU.
-# Its features and copying are what paid on GCIDE and PTB. It has not been tuned on this text.
+# It has input features and copying because they helped on GCIDE and PTB. It has not been tuned on this text.
 data:
   dataset: Salesforce/wikitext
   name: wikitext-103-v1

@@ -1,4 +1,4 @@
-# A low perplexity on GCIDE in eight minutes on 2 cores. A third pass gains almost nothing.
+# A low perplexity on GCIDE's independent lines, in two passes. A third pass gains almost nothing.
 extends: gcide_hsm.yaml
 data:
   mode: sentences

@@ -1,4 +1,4 @@
-# One pass over the GCIDE dictionary, 117,442 words. scripts/make_gcide.py builds the text.
+# One pass over the GCIDE dictionary, 117,442 words. benchmarks/make_gcide.py builds the text.
 data:
   train: ${oc.env:LMTRAIN_DATA,data}/gcide/train.txt.gz
   valid: ${oc.env:LMTRAIN_DATA,data}/gcide/valid.txt.gz

@@ -1,4 +1,4 @@
-# gcide_copy with four times the width, for a quarter of an hour on 2 cores.
+# gcide_copy with four times the width, for a lower perplexity.
 extends: gcide_copy.yaml
 encoder:
   dim: 320

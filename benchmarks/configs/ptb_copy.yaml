@@ -1,4 +1,4 @@
-# A low perplexity on the Penn Treebank in ten minutes on 2 cores.
+# A low perplexity on the Penn Treebank: ptb_hsm with copying, input features and nine passes.
 extends: ptb_hsm.yaml
 data:
   batch_size: 64

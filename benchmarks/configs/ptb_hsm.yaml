@@ -1,4 +1,4 @@
-# Six passes over the Penn Treebank, 10,000 words. docs/data.md says where the files go.
+# Six passes over the Penn Treebank, 10,000 words. docs/benchmarks.md says where the files go.
 data:
   train: ${oc.env:LMTRAIN_DATA,data}/ptb/train.txt.gz
   valid: ${oc.env:LMTRAIN_DATA,data}/ptb/valid.txt.gz

@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 
+from benchmarks import config_path
 from lmtrain.config.components import HsmOptions
 from lmtrain.config.loader import load_config
 from lmtrain.stats import Corpus
@@ -29,7 +30,7 @@ def measure(counts: np.ndarray, tokens: np.ndarray) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--config", default="gcide_hsm")
+    parser.add_argument("--config", default=config_path("gcide_hsm"))
     parser.add_argument("--vocab", type=int, default=800_000)
     parser.add_argument("--tokens", type=int, default=30_000_000)
     args = parser.parse_args()

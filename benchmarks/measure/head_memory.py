@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import config_path
+
 HEADS: dict[str, tuple[str, dict[str, Any]]] = {
     "learned classes": ("hsm", {"tree": "learned_classes"}),
     "short list": ("shortlist", {}),
@@ -48,7 +50,7 @@ def main() -> None:
     from lmtrain.training.datamodule import TextDataModule
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--config", default="gcide_hsm")
+    parser.add_argument("--config", default=config_path("gcide_hsm"))
     corpus = TextDataModule(load_config(parser.parse_args().config, [])).corpus
     tokens, words = corpus.text("this benchmark").astype(np.uint32), len(corpus.counts)
     with tempfile.TemporaryDirectory() as folder:

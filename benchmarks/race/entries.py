@@ -1,10 +1,10 @@
-"""Who races, and with which settings. docs/tuning.md lists what was tried for each."""
+"""Who races, and with which settings. docs/benchmarks.md says how each was tuned."""
 
 from typing import NamedTuple
 
 
 class Entry(NamedTuple):
-    keys: str  # a config, then its overrides or the peer's flags
+    keys: str  # the name of a config in benchmarks/configs, then its overrides or the peer's flags
     is_peer: bool = False
     needs: str | None = None  # the argument that says where the peer is
 

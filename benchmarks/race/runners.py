@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks import config_path
 from lmtrain.config.loader import load_config
 from lmtrain.runtime.errors import TrainingError
 from lmtrain.runtime.files import open_bytes
@@ -53,9 +54,11 @@ def run_lmtrain(keys: Sequence[str], seed: int, folder: Path, *, test: bool, che
     program = [sys.executable, *(["-m", "lmtrain"] if checkout else ["-c", _WITH_PEER])]
     cwd, run = checkout or Path(__file__).parents[2], folder / "run"  # Python looks for lmtrain there first
     places = [f"run.dir={run}", f"run.seed={seed}", f"data.cache_dir={folder / 'cache'}", "wandb.mode=disabled"]
-    data = load_config(keys[0], [key for key in keys[1:] if key.startswith("data.")]).data
+    name, *overrides = keys
+    config = name if checkout else config_path(name)  # that release has it built in
+    data = load_config(config_path(name), [key for key in overrides if key.startswith("data.")]).data
     places += [f"data.{split}={json.dumps(getattr(data, split))}" for split in ("train", "valid", "test")]
-    curve, seconds = _timed([*program, "fit", "--config", *keys, *places], cwd, _lmtrain_perplexity)
+    curve, seconds = _timed([*program, "fit", "--config", config, *overrides, *places], cwd, _lmtrain_perplexity)
     if not test:
         return Result(curve, seconds, None)
     scored = subprocess.check_output([*program, "eval", run / "best.ckpt", "--split", "test", "--json"], cwd=cwd)
@@ -69,7 +72,7 @@ def _rnnlm_perplexity(line: str) -> float | None:
 
 def run_faster_rnnlm(keys: Sequence[str], seed: int, folder: Path, *, test: bool, program: Path) -> Result:
     """`keys` are a config, for its text, and the program's flags. Unpacking the text is off the clock."""
-    data = load_config(keys[0]).data
+    data = load_config(config_path(keys[0])).data
     for split in ("train", "valid", "test"):
         with open_bytes(Path(getattr(data, split)[0])) as packed, (folder / split).open("wb") as plain:
             shutil.copyfileobj(packed, plain)
