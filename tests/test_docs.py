@@ -12,17 +12,44 @@ from toy import ROOT
 import lmtrain
 from lmtrain.cli import parse
 from lmtrain.config.loader import load_config
+from lmtrain.config.schema import SECTIONS
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+def blocks(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def examples(*headings):
+    """The code under these headings of the Python page."""
+    sections = dict(section.split("\n", 1) for section in (ROOT / "docs/python.md").read_text().split("\n## "))
+    return "\n".join(block for heading in headings for block in blocks(sections[heading], "python"))
+
+
+def test_the_reference_is_current():
+    written = subprocess.check_output([sys.executable, "-X", "utf8", ROOT / "scripts/make_reference.py"])
+    assert (ROOT / "docs/reference.md").read_bytes() == written, "run scripts/make_reference.py > docs/reference.md"
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*\]\(docs/(\w+\.md)\)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == [page.name for page in MANUAL]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_named_keys_exist(page):
+    known = set(re.findall(r"^\| `(\w+\.\w+)`", (ROOT / "docs/reference.md").read_text(), re.MULTILINE))
+    named = set(re.findall(rf"`((?:{'|'.join(SECTIONS)})\.\w+)[`= ]", page.read_text()))
+    files = {"optim.py", "run.json", "vocab.json"}
+    assert named - files <= known
 
 
 def test_commands_parse_and_their_configs_load(monkeypatch):
     monkeypatch.chdir(ROOT)
-    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
+    scripts = [block for page in PAGES for block in blocks(page.read_text(), "sh")]
+    lines = "\n".join(scripts).replace("\\\n", "").splitlines()
     commands = [parse(shlex.split(line, comments=True)[1:]) for line in lines if line.startswith("lmtrain ")]
     configs = [load_config(args.config, args.overrides) for args in commands if getattr(args, "config", None)]
     assert len(commands) > 25 and len(configs) > 10
@@ -36,18 +63,18 @@ def test_links_and_scripts_exist(page):
         if heading:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
-    for script in re.findall(r"\bscripts/[\w.]+\w", page.read_text()):
+    for script in re.findall(r"\b(?:scripts|benchmarks|examples|configs|tests|lmtrain)/[\w./]+\w", page.read_text()):
         assert (ROOT / script).exists(), script
-    for module in re.findall(r"python -m (lmtrain[\w.]+)", page.read_text()):
+    for module in re.findall(r"python -m ((?:lmtrain|benchmarks)[\w.]+)", page.read_text()):
         assert importlib.util.find_spec(module), module
 
 
 def test_python_examples_run():
-    code = "\n".join(blocks(ROOT / "docs/python.md", "python"))
+    code = examples("A head in your own model", "Your own components")
     code += "\nprint(build_head('low_rank', 64, counts, rank=2).log_prob(hidden, target).shape)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "torch.Size([8, 20])\n"
 
 
 def test_lightning_examples_run(texts, capsys):
-    exec("\n".join(blocks(ROOT / "docs/lightning.md", "python")), {})
+    exec(examples("Your own Trainer"), {})
     assert 1 < float(capsys.readouterr().out.split()[-1]) < 62 and lmtrain.load("runs/quickstart").score(["a0"])[0] < 0
