@@ -31,8 +31,6 @@ class RowAdam(torch.optim.Optimizer):
         rowwise: keep one second moment for each row of a matrix, which nearly halves the optimizer's memory.
     """
 
-    _saved_tensors: tuple[str, ...] = ("exp_avg", "exp_avg_sq")
-
     def __init__(
         self,
         params: ParamsT,
@@ -122,7 +120,7 @@ class RowAdam(torch.optim.Optimizer):
             if saved := state_dict["state"].get(key):
                 loaded[param] = {"step": int(saved.get("step", -1))} | {
                     name: saved[name].to(param.device, moment_dtype(param), copy=True).contiguous()
-                    for name in self._saved_tensors
+                    for name in ("exp_avg", "exp_avg_sq")
                     if name in saved
                 }
                 _require_fit(loaded[param], param, self._needs_second_moment(group))

@@ -22,7 +22,7 @@ from lmtrain.model import LanguageModel
 from lmtrain.training import TextDataModule
 from lmtrain.training.setup import new_model
 
-_CPU, _SAMPLED = torch.device("cpu"), 64
+_CPU = torch.device("cpu")
 _ENTRIES = ("trainer", "lmtrain", "trainer+sampled")
 
 
@@ -65,27 +65,8 @@ def step(args: argparse.Namespace) -> None:
     print(f"a speed-up of {theirs / ours:.2f}, or {body / ours:.0%} of the {theirs / body:.2f} that a free head gives")
 
 
-def tree(args: argparse.Namespace) -> None:
-    for head in ("softmax", "hsm"):
-        began = time.perf_counter()
-        model, perplexity = _untrained(args, f"head.name={head}", *args.keys * (head == "hsm"))
-        built, valid = time.perf_counter(), perplexity("valid")
-        scoring, test = time.perf_counter(), perplexity("test")
-        scored, sampled = time.perf_counter() - scoring, median_seconds(partial(_sample, model), 5, _CPU) / _SAMPLED
-        print(f"{head}: built in {built - began:.0f} s, valid {valid:.2f}, test {test:.2f} scored in {scored:.1f} s")
-        print(f"  sampling takes {1000 * sampled:.1f} ms a token")
-
-
-@torch.inference_mode()
-def _sample(model: LanguageModel, turn: int) -> None:
-    ids, state = torch.zeros(1, 1, dtype=torch.int64), tuple[torch.Tensor, ...]()
-    for _ in range(_SAMPLED):
-        hidden, state = model(ids, state)
-        ids = model.head.sample(hidden)
-
-
 def main() -> None:
-    tasks = {task.__name__: task for task in (start, tune, step, tree)}
+    tasks = {task.__name__: task for task in (start, tune, step)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.finetune", description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("model", help="a Hub name or a folder; for step also 'gemma', the shape of Gemma 3 270M")

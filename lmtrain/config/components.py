@@ -129,7 +129,6 @@ class HfOptions(AnyEncoderOptions):
     context: int | None = option(None, "window outside training; else the model's, up to 2,048", least=2)
     checkpointing: bool = option(False, "compute each layer again in the backward pass, to save memory")
     freeze: int = option(0, "how many of the lowest layers stay as they are, with the embeddings", least=0)
-    distil_tokens: int = option(100_000, "tokens on which a new head learns from the pretrained one", least=1)
 
     @classmethod
     def base_config(cls, given: dict[str, Any]) -> str | None:

@@ -27,6 +27,7 @@ Layer = dict[str, dict[str, Any]]
 
 _BUILTIN = Path(__file__).parent.parent / "configs"
 _FOR_ANY_HEAD = ("copy_window",)
+_RETIRED = ("optim.average_from", "optim.average_every", "encoder.distil_tokens")
 _SOURCE_KEYS = ("dataset", "name", "revision", *SPLITS)
 
 
@@ -88,10 +89,14 @@ def stored_config(values: Layer) -> Config:
 
 
 def _without_retired_keys(layer: Layer) -> Layer:
-    """For what a run stored. Its model scores the same without them."""
-    if layer.get("head", {}).get("proposal") == "bigram":
-        layer = layer | {"head": layer["head"] | {"proposal": "unigram"}}
-    return layer
+    """They only shaped training, so a stored model scores the same without them."""
+    kept = {
+        section: {key: value for key, value in values.items() if f"{section}.{key}" not in _RETIRED}
+        for section, values in layer.items()
+    }
+    if kept.get("head", {}).get("proposal") == "bigram":
+        kept["head"]["proposal"] = "unigram"
+    return kept
 
 
 def config_from_dict(values: Layer) -> Config:
@@ -147,7 +152,9 @@ def _read_layers(path: Path, children: tuple[Path, ...]) -> list[tuple[Path, Lay
         if not isinstance(values, dict | None):
             raise InputError(f"{path}: `{section}` must hold keys, not the value {values!r}")
     layer = {section: values or {} for section, values in content.items()}
-    return [*layers, (path, _without_retired_keys(layer) if path.with_name("run.json").exists() else layer)]
+    if layer.keys() >= SECTIONS.keys() - {"input"}:  # as in a run's config.yaml, of any release
+        layer = _without_retired_keys(layer)
+    return [*layers, (path, layer)]
 
 
 def _override_layer(overrides: Sequence[str]) -> Layer:
@@ -171,8 +178,6 @@ def _resolved_over_base(layers: list[Layer]) -> Config:
     if base := options.base_config(encoder):
         defaults = _merged([layer for _, layer in _read_layers(builtin_configs()[base], ())])
         merged = _merged([{section: defaults[section] for section in ("data", "head", "optim")}, *layers])
-        if hasattr(COMPONENTS["head"].options_class(str(merged["head"]["name"])), "tree"):
-            merged["head"].setdefault("tree", "learned_classes")
     return config_from_dict(_resolve(merged))
 
 

@@ -48,8 +48,6 @@ class OptimConfig(Options):
     decay_steps: int | None = option(None, "where it stops falling; else after max_epochs, else at max_steps", least=1)
     hold: float = option(0.0, "share of those steps after warm-up that stay at the peak rate", least=0, below=1)
     floor: float = option(0.0, "share of the peak rate to which it falls", least=0, below=1)
-    average_from: int | None = option(None, "from this step on, the model is the mean of its weights", least=1)
-    average_every: int = option(50, "steps between the weights that enter that mean", least=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()

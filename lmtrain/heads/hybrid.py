@@ -92,7 +92,6 @@ def _tree_corpus(corpus: Corpus, frequent: int) -> Corpus:
     leaf, spellings = np.minimum(corpus.ranks, frequent).astype(np.uint32), corpus.spellings()
     return replace(
         corpus,
-        vectors=None,
         counts=np.bincount(leaf, corpus.unigram),
         tokens=None if corpus.tokens is None else cast(np.ndarray, Renumbered(corpus.tokens, leaf)),
         words=[*(spellings[index] for index in corpus.by_frequency[:frequent]), "<rare words>"],

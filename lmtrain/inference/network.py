@@ -50,7 +50,7 @@ class Network(Scorer):
         positions = self._positions(self.read([[self.vocabulary.eos]]))
         if positions.raw_scores(self._tensor(np.zeros(1, np.int64))) is None:
             name = self.checkpoint.config.head.name
-            raise InputError(f"only a head such as nce is trained to normalise itself, and this head is {name}")
+            raise InputError(f"only an nce head or its like is trained to normalise itself, and this head is {name}")
         self._is_raw = True
 
     def has_learned(self, text: Text) -> bool:

@@ -26,7 +26,6 @@ from lmtrain.storage.checkpoint_files import (
 )
 from lmtrain.storage.run_state import RunState
 
-AVERAGE = "average"  # in a parameter's optimizer state
 _NAME = re.compile(r"step-(\d+)\.ckpt")
 
 
@@ -63,10 +62,9 @@ class Checkpoint:
 
         return read_rows(stored, self.shards, place)
 
-    def final_weights(self, model: LanguageModel) -> dict[str, Any]:
-        """Those that the run is judged by: their mean if it averages them, and not those that it trains on."""
-        means = {name: state[AVERAGE] for name, state in self.moments.items() if AVERAGE in state}
-        return self.weights | means | {alias: means[name] for alias, name in model.aliases().items() if name in means}
+    def weights_for(self, model: LanguageModel) -> dict[str, Any]:
+        """A tied parameter takes the weights that are stored under its first name."""
+        return self.weights | {alias: self.weights[name] for alias, name in model.aliases().items()}
 
     def model(self, architecture: Architecture | None = None) -> LanguageModel:
         """`architecture` may differ from the saved one in how tables are placed."""
@@ -74,7 +72,7 @@ class Checkpoint:
         model = build_model(architecture or self.config.architecture, corpus, self.weights)
         sharded = model.sharded_names()
         try:
-            weights = self.final_weights(model).items()
+            weights = self.weights_for(model).items()
             model.load_state_dict({key: self.tensor(value, sharded=key in sharded) for key, value in weights})
         except RuntimeError as error:
             raise InputError(f"the weights in {self.path} don't fit its config: {error}") from error

@@ -150,6 +150,9 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
     if stored["version"] == 1:
         stored = _from_version_1(stored)
     if stored["version"] < 4:
+        for name, state in named_moments(stored).items():
+            if "average" in state:  # a run that averaged its weights was judged by their mean
+                stored["state_dict"][MODEL_PREFIX + name] = state.pop("average")
         stored = stored | {"version": 4, "training": {"origin": {}, "learned": []} | stored["training"]}
     return stored
 

@@ -8,7 +8,6 @@ taken at any moment therefore describes the end of a step, and needs no generato
 """
 
 import time
-from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -57,7 +56,6 @@ class LanguageModelModule(LightningModule):
         self._resumed: dict[str, Any] | None = None  # the Trainer settings of the checkpoint that is being resumed
         self._batches: list[tuple[TrainingBatch, Tensor, State]] = []  # of the unfinished step, with loss and state
         self._unread_losses: list[Tensor] = []  # one for each step. Reading them would make the host wait
-        self._optimizer: RunOptimizer | None = None  # it holds the averaged weights, also once fitting is over
         self.save_hyperparameters({"lmtrain": config.to_dict()})
         if not wants_sharding(config.architecture):  # shards can be made only once the Trainer has started its ranks
             self.configure_model()
@@ -93,8 +91,7 @@ class LanguageModelModule(LightningModule):
 
     def configure_optimizers(self) -> RunOptimizer:
         step_tokens = self.config.data.batch_size * self.config.data.seq_len * self.trainer.accumulate_grad_batches
-        self._optimizer = RunOptimizer(self.model, self.config.optim, step_tokens)
-        return self._optimizer
+        return RunOptimizer(self.model, self.config.optim, step_tokens)
 
     @property
     def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
@@ -153,8 +150,6 @@ class LanguageModelModule(LightningModule):
 
         optimizer.step(closure=closure)
         self._count_step(epoch)
-        if self._optimizer is not None:
-            self._optimizer.average(self.run.progress.step)
         if not np.isfinite(norm := getattr(optimizer.optimizer, "grad_norm", None) or 0.0):
             self.read_losses()  # a loss that isn't finite is the likelier cause
             require_finite("gradient", norm, self.run.progress.step - 1)
@@ -247,16 +242,14 @@ class LanguageModelModule(LightningModule):
     def validation_step(self, batch: EvaluationBatch, batch_idx: int) -> None:
         if batch_idx == 0:
             self._evaluator = Evaluator(self.model, batch.text)
-        with self._averaged():
-            self._evaluator.add(batch.spans)
+        self._evaluator.add(batch.spans)
 
     def test_step(self, batch: EvaluationBatch, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
 
     def predict_step(self, batch: EvaluationBatch, batch_idx: int) -> dict[str, Tensor]:
         """The `positions` in the text that this rank scored, their `tokens`, and the exact `log_probs` of those."""
-        with self._averaged():
-            positions, log_probs = score_spans(self.model, batch.text, batch.spans)
+        positions, log_probs = score_spans(self.model, batch.text, batch.spans)
         tokens = batch.text.tokens[positions].astype(np.int64)
         return {"positions": torch.from_numpy(positions), "tokens": torch.from_numpy(tokens), "log_probs": log_probs}
 
@@ -268,9 +261,6 @@ class LanguageModelModule(LightningModule):
 
     def on_test_epoch_end(self) -> None:
         self._log_evaluation("test")
-
-    def _averaged(self) -> AbstractContextManager[None]:
-        return self._optimizer.averaged() if self._optimizer is not None else nullcontext()
 
     def _log_evaluation(self, prefix: str) -> tuple[Evaluation, dict[str, float]]:
         evaluation = self._evaluator.result()
@@ -307,7 +297,6 @@ class LanguageModelModule(LightningModule):
             carried = resuming.own_lanes(saved.run.carried, self.config.data)
             self.carried = tuple(part.to(self.trainer.strategy.root_device, copy=True) for part in carried)
         self._resumed, self._unread_losses = saved.run.settings if is_fitting else None, []
-        self._optimizer = self._optimizer if is_fitting else None
 
     def _take_over(self, saved: Checkpoint, is_fitting: bool) -> None:
         """Makes the saved run this one, if it has this config and text."""

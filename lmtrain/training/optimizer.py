@@ -1,8 +1,6 @@
 """A run's optimizer: one parameter group for each parameter, with its own method, rate, decay and placement."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +15,6 @@ from lmtrain.runtime import ranks
 from lmtrain.sparse import Table
 from lmtrain.sparse.adam import moment_dtype
 from lmtrain.sparse.gradients import sum_by
-from lmtrain.storage.checkpoint import AVERAGE
 
 _MAXENT_EPS, _NGRAM_EPS = 0.1, 0.01  # of one token's gradient
 
@@ -43,8 +40,6 @@ def _special_settings(model: LanguageModel, optim: OptimConfig, step_tokens: int
 class RunOptimizer(RowAdam):
     """Its state is saved under the parameters' names, so that checkpoints can find the sharded ones."""
 
-    _saved_tensors = ("exp_avg", "exp_avg_sq", AVERAGE)
-
     def __init__(self, model: LanguageModel, optim: OptimConfig, step_tokens: int) -> None:
         sharded, special = model.sharded_names(), _special_settings(model, optim, step_tokens)
         tables = {module.weight for module in model.modules() if isinstance(module, Table)}
@@ -65,34 +60,7 @@ class RunOptimizer(RowAdam):
             for name, param in model.named_parameters()
         ]
         super().__init__(groups, optim.lr, (optim.beta1, optim.beta2), optim.eps)
-        self._average_from, self._average_every = optim.average_from, optim.average_every
         self.clip_norm(optim.clip)
-
-    @torch.no_grad()
-    def average(self, step: int) -> None:
-        """Adds the weights after `step` to their mean, if they are due (Polyak and Juditsky, 1992)."""
-        if self._average_from is None or step < self._average_from:
-            return
-        earlier, late_by = divmod(step - self._average_from, self._average_every)
-        for group in () if late_by else self.param_groups:
-            param = group["params"][0]
-            if AVERAGE in (state := self._state_of(group, param)):
-                state[AVERAGE].lerp_(param.to(moment_dtype(param)), 1 / (earlier + 1))
-            else:
-                state[AVERAGE] = param.to(moment_dtype(param), copy=True)
-
-    @contextmanager
-    def averaged(self) -> Iterator[None]:
-        """In this block the parameters are their means, where they have one."""
-        trained = {param: param.data for param, state in self.state.items() if AVERAGE in state}
-        try:
-            with torch.inference_mode(False):
-                for param in trained:
-                    param.data = self.state[param][AVERAGE].to(param.data)
-            yield
-        finally:
-            for param, data in trained.items():
-                param.data = data
 
     def scale_rates(self, factor: float) -> None:
         for group in self.param_groups:

@@ -32,7 +32,7 @@ def require_finite_weights(model: LanguageModel, step: int) -> None:
 def place_weights(checkpoint: dict[str, Any], saved: Checkpoint, model: LanguageModel, *, is_fitting: bool) -> None:
     """Puts this rank's tensors into Lightning's dictionary."""
     sharded = model.sharded_names()
-    for name, stored in (saved.weights if is_fitting else saved.final_weights(model)).items():
+    for name, stored in saved.weights_for(model).items():
         checkpoint["state_dict"][MODEL_PREFIX + name] = saved.tensor(stored, sharded=name in sharded)
     for name, state in saved.moments.items() if is_fitting else ():
         state |= {key: saved.tensor(state[key], sharded=name in sharded) for key in state.keys() - {"step"}}

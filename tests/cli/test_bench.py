@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from toy import TINY
 
+from benchmarks import config_path
 from benchmarks.race.__main__ import main as race
 from benchmarks.race.entries import RACES, Entry, Race
 from benchmarks.race.runners import Result
@@ -101,4 +102,4 @@ def test_entries_take_turns_and_more_seeds_add_to_the_stored_ones(monkeypatch):
 def test_the_races_configs_load():
     entries = [entry for each in RACES.values() for entry in each.entries.values()]
     ours = [entry.keys.split() for entry in entries if entry.needs is None and "torch_adaptive" not in entry.keys]
-    assert len([load_config(name, overrides) for name, *overrides in ours]) >= 4
+    assert len([load_config(config_path(name), overrides) for name, *overrides in ours]) >= 4

@@ -234,7 +234,7 @@ FIT_OVERRIDES = [
     ["head.name=importance"],
     ["input.name=features", "input.character_order=4", "input.classes=4", "head.copy_window=12", "optim.name=muon"],
     ["input.name=adaptive", "head.name=adaptive", "head.tie=true", "optim.name=sgd", "optim.momentum=0.9"],
-    ["optim.average_from=2", "optim.average_every=1", "encoder.word_dropout=0.1", "encoder.locked_dropout=true"],
+    ["encoder.word_dropout=0.1", "encoder.locked_dropout=true"],
 ]
 
 

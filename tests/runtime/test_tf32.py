@@ -81,7 +81,7 @@ def test_own_trainer_trains_with_the_programs_settings(texts):
 
 def test_log_says_what_a_gpu_is_told(monkeypatch):
     monkeypatch.setattr(precision, "has_fast_bf16", lambda device: True)
-    arguments = "bf16-mixed", torch.device("cuda"), TrainerConfig(), "lstm"
+    arguments = "bf16-mixed", torch.device("cuda"), TrainerConfig()
     assert precision.describe_arithmetic(*arguments).endswith("no TF32")
     with tf32(allowed=True):
         assert precision.describe_arithmetic(*arguments).endswith("float32 matrix products and recurrences")

@@ -70,7 +70,6 @@ def test_second_releases_tied_run_and_export_score_and_resume_as_they_did(cli):
 THIRD = {  # perplexities on valid.txt, on the run's own validation text, and after eight more steps
     "copying": (40.595538, 28.609019, 25.438163, "data.train=[v3/first.txt,v3/second.txt]"),
     "lines": (41.425394, 30.119910, 29.956570, "data.train=train.txt"),
-    "extras": (40.823074, 40.823074, 40.782825, "data.train=train.txt data.valid=valid.txt"),
 }
 
 
@@ -97,10 +96,19 @@ def test_third_releases_runs_score_and_resume_as_they_did(third, cli, run):
     assert cli("eval", f"v3/{run}", "--json").json["ppl"] == pytest.approx(min(history.values()), 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("run", "expected"),
+    [("extras", 40.823074), ("extras-export", 40.823074), ("extras-tied", 40.893083), ("distilled", 413.80285)],
+)
+def test_models_that_averaged_or_distilled_or_drew_bigrams_score_as_they_did(third, cli, run, expected):
+    assert cli("eval", f"v3/{run}", "--data", "valid.txt", "--json").json["ppl"] == pytest.approx(expected, 1e-5)
+    if "export" not in run:
+        cli("fit", "--config", f"v3/{run}/config.yaml", *MOVED, f"run.dir=v3/{run}", "trainer.max_steps=7")
+        assert metrics(f"v3/{run}", "val/ppl")[7] == pytest.approx(expected, 0.01)
+
+
 def test_third_releases_exports_score_as_they_did(third, cli):
-    for export, run in (("export", "copying"), ("extras-export", "extras")):
-        found = cli("eval", f"v3/{export}", "--data", "valid.txt", "--json").json["ppl"]
-        assert found == pytest.approx(THIRD[run][0], 1e-6)
+    assert cli("eval", "v3/export", "--data", "valid.txt", "--json").json["ppl"] == pytest.approx(40.595538, 1e-6)
     line = Path("valid.txt").read_text().splitlines()[0]
     ids = open_model("v3/export").vocabulary.encode([line])[0]
     assert Runner("v3/onnx").score(ids) == pytest.approx(-32.408239, abs=1e-4)

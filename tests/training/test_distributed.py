@@ -35,7 +35,7 @@ CASES = {
     "sharded-tied": ["head.name=distributed_importance", "head.tie=true"],
     "recipe": [
         *("input.name=features", "input.character_order=3", "input.classes=4", "trainer.shard_embeddings=true"),
-        *("head.copy_window=12", "optim.name=muon", "optim.average_from=2", "optim.average_every=2"),
+        *("head.copy_window=12", "optim.name=muon"),
         "optim.muon_lr=0.002",  # Muon magnifies rounding error in a gradient's weakest directions 500 times
     ],
     "ranking-copy": ["head.name=ranking", "trainer.shard_head=true", "head.copy_window=1"],
@@ -105,7 +105,7 @@ def test_run_continues_on_another_number_of_ranks(runs, worlds):
     assert_same_history(runs / "sharded-1", runs / f"sharded-{worlds}")
 
 
-def test_copying_features_and_averages_continue_on_another_number_of_ranks(runs):
+def test_copying_and_features_continue_on_another_number_of_ranks(runs):
     assert_same_history(runs / "recipe-1", runs / "recipe-1-then-3")
 
 

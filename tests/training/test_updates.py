@@ -11,8 +11,6 @@ from lmtrain.storage.folders import open_model
 from lmtrain.training import LanguageModelModule, TextDataModule, optimizer
 from lmtrain.training.schedule import Limits, Schedule
 
-AVERAGING = ["optim.average_from=4", "optim.average_every=3", "head.name=importance", "head.tie=true"]
-
 
 @pytest.mark.parametrize("shape", [(64, 16), (16, 64), (20, 20), (1, 5)])
 def test_newton_schulz_on_the_gram_matrix_is_the_plain_iteration(shape):
@@ -76,7 +74,14 @@ def test_settings_that_would_do_nothing_are_refused(fit):
             "encoder.word_dropout=0.1",
         ],
         ["optim.name=sgd", "optim.lr=2"],
-        ["optim.name=sgd", "optim.lr=0.5", "optim.momentum=0.9", "head.replacement=false", *AVERAGING],
+        [
+            "optim.name=sgd",
+            "optim.lr=0.5",
+            "optim.momentum=0.9",
+            "head.replacement=false",
+            "head.name=importance",
+            "head.tie=true",
+        ],
     ],
 )
 def test_a_resumed_run_is_the_unbroken_one(fit, keys):
@@ -85,22 +90,3 @@ def test_a_resumed_run_is_the_unbroken_one(fit, keys):
         fit(*keys, f"trainer.max_steps={steps}")
     assert_same_run("run", "unbroken")
     assert metrics("run", "val/ppl")[40] == metrics("unbroken", "val/ppl")[40] < metrics("run", "val/ppl")[8]
-
-
-def test_the_averaged_model_is_validated_and_exported_while_training_goes_on_from_the_latest_weights(fit, cli):
-    every = "trainer.max_steps=11", "checkpoint.every_steps=1", "checkpoint.keep=20", "trainer.val_every_steps=2"
-    fit(*AVERAGING, *every)
-    fit(*AVERAGING[2:], *every, "run.dir=plain")
-    cli("export", "run", "--out", "model")
-    torch.testing.assert_close(open_model("run").weights, open_model("plain").weights, rtol=0, atol=0)
-    parts = [open_model(f"plain/step-{step:08d}.ckpt").weights for step in (4, 7, 10)]
-    for name, param in open_model("model").model().named_parameters(remove_duplicate=False):
-        torch.testing.assert_close(param.data, sum(part[name] for part in parts) / 3)
-    expected = metrics("run", "val/ppl")[11]
-    assert cli("eval", "run", "--json").json["ppl"] == expected != metrics("plain", "val/ppl")[11]
-
-    config = load_config(None, [*TINY, *AVERAGING])
-    trainer = Trainer(max_steps=11, logger=False, enable_checkpointing=False, enable_progress_bar=False)
-    trainer.fit(module := LanguageModelModule(config, data := TextDataModule(config)), datamodule=data)
-    for path in (None, "run/step-00000011.ckpt"):
-        assert trainer.validate(module, datamodule=data, ckpt_path=path)[0]["val/ppl"] == pytest.approx(expected)

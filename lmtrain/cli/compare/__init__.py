@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 from lmtrain.cli.arguments import Commands, above_zero
-from lmtrain.cli.compare.report import FORMATS
 from lmtrain.runtime.files import check_output
 
 
@@ -13,7 +12,9 @@ def add_parser(commands: Commands) -> None:
     summary = "tabulate how runs differ, beside their perplexity, speed and memory"
     parser = commands.add_parser("compare", help=summary, description=summary)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run folders, finished or not")
-    parser.add_argument("--format", choices=tuple(FORMATS), default="table", help="(default: table)")
+    parser.add_argument(
+        "--format", choices=("table", "markdown", "csv", "latex"), default="table", help="(default: table)"
+    )
     parser.add_argument("--test", action="store_true", help="also score each best checkpoint on its test text")
     target = "add the training seconds to this validation perplexity; may repeat"
     parser.add_argument("--target", type=above_zero, action="append", default=[], metavar="PPL", help=target)

@@ -15,7 +15,6 @@ from lmtrain.heads.softmax import FlatHead
 from lmtrain.inputs.table import RowStart, TableInput
 from lmtrain.model import LanguageModel
 from lmtrain.model.hf import loading
-from lmtrain.model.hf.distillation import Teacher, start_head
 from lmtrain.model.hf.encoder import BLUEPRINT, HfEncoder
 from lmtrain.runtime.errors import InputError
 from lmtrain.sparse import Table
@@ -62,9 +61,6 @@ def _new_model(architecture: Architecture, corpus: Corpus) -> LanguageModel:
         counts = smoothed(corpus.counts) if options.pretrained else corpus.counts
         model = _assembled(architecture, replace(corpus, counts=counts), encoder)
         _take_output(model, output)
-    elif options.pretrained:
-        model = _assembled(architecture, replace(corpus, restoring=True), encoder)
-        start_head(model, architecture, corpus, Teacher(encoder, embedding.weight, output))
     else:
         return _assembled(architecture, corpus, encoder)
     _fill(cast(Table, model.embedding), embedding.weight)
@@ -80,6 +76,9 @@ def _original(architecture: Architecture, corpus: Corpus) -> Any:
         return loading.random_model(config)
     if not _has_plain_table(architecture):
         raise InputError(f"{options.model} brings its own embeddings, so input.name must be table")
+    if not is_native(architecture):
+        heads = ", ".join(name for name in HEADS.names() if HEADS.component(name).is_plain_softmax)
+        raise InputError(f"{options.model} brings its own output matrix, so head.name must be one of {heads}")
     model = loading.pretrained_model(options.model, config)
     if (rows := len(model.get_input_embeddings().weight)) != words:
         raise InputError(f"{options.model} has {rows:,} embeddings, but the vocabulary has {words:,} pieces")

@@ -51,7 +51,7 @@ class _Dropout(nn.Dropout):
 
 
 class HfEncoder(Windowed):
-    """Its output is (h - shift) · scale, which takes in the model's logit scale, or standardises h for a new head."""
+    """Its output is (h - shift) · scale, which takes in the model's logit scale. Only stored models have a shift."""
 
     builder = "lmtrain.model.hf.assembly:build"
     has_transformers_form = True

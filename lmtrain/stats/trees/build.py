@@ -13,7 +13,7 @@ from lmtrain.stats.sequences import Bigrams
 from lmtrain.stats.trees import Tree, counted
 from lmtrain.stats.trees.exchange import Clustering, exchange
 from lmtrain.stats.trees.files import read_tree
-from lmtrain.stats.trees.vectors import bigram_features, bisect, file_features, state_classes
+from lmtrain.stats.trees.vectors import bigram_features, bisect, file_features
 
 _FLAT_CLASS_WORDS = 20_000
 _MOST_CLASSES = 256  # every token reads all classes, which beyond this costs more than the rest of the step
@@ -43,8 +43,6 @@ def build_tree(options: HsmOptions, corpus: Corpus) -> Tree:
         return counted.balanced(np.random.default_rng(corpus.seed).permutation(words), options.arity)
     if kind == "frequency_classes":
         return counted.class_tree(counted.frequency_classes(unigram, classes), unigram, class_arity)
-    if kind == "learned_classes" and corpus.vectors is not None:  # flat, since only a softmax of rows keeps them exact
-        return counted.class_tree(state_classes(corpus.vectors, unigram, classes, whiten=False), unigram, words)
     if kind == "learned_classes":
         return counted.class_tree(learned_classes(corpus, classes), unigram, class_arity)
     if kind == "learned_binary":
@@ -72,8 +70,6 @@ def _learned_binary(word_vectors: str | None, corpus: Corpus) -> Tree:
     def learn() -> np.ndarray:
         if path:
             features = file_features(path, corpus.spellings(), corpus.report)
-        elif corpus.vectors is not None:
-            features = corpus.vectors
         else:
             classes = max(2, round(math.sqrt(len(corpus.counts))))
             features = bigram_features(*_cluster(corpus, classes, "learned_binary"))

@@ -98,7 +98,7 @@ def _centred_and_normalised(features: np.ndarray, described: np.ndarray, weights
     return features
 
 
-def state_classes(features: np.ndarray, unigram: np.ndarray, count: int, *, whiten: bool = True) -> np.ndarray:
+def state_classes(features: np.ndarray, unigram: np.ndarray, count: int) -> np.ndarray:
     """[V] classes from a model's states, by k-means (Lloyd, 1982). It lowers
 
         Σ_i p_i · |x_i - the centroid of i's class|²,   where x_i is the whitened mean state before word i
@@ -111,8 +111,7 @@ def state_classes(features: np.ndarray, unigram: np.ndarray, count: int, *, whit
     if not len(seen):
         return classes
     weights = torch.from_numpy(unigram[seen] / unigram[seen].sum()).float()[:, None]
-    points = torch.from_numpy(features[seen]).float()
-    points = _whitened(points, weights) if whiten else points
+    points = _whitened(torch.from_numpy(features[seen]).float(), weights)
     centroids = points[:count].clone()  # the commonest words start apart
     for _ in range(_CLASS_ITERATIONS):
         offsets = centroids.square().sum(1) / -2

@@ -10,12 +10,9 @@ import pytest
 import torch
 import transformers
 from tiny_hf import ARGS, FAMILIES, NO_DROPOUT, ROWS, at_step_zero, log_probs, save_tiny, sentence_log_prob
-from tokenizers import Tokenizer
 from toy import assert_same_run, metrics, run_process
 
 import lmtrain
-from lmtrain.heads import head_names
-from lmtrain.model.hf.assembly import NATIVE_HEADS
 from lmtrain.storage.folders import open_model
 
 pytestmark = pytest.mark.usefixtures("texts")
@@ -96,22 +93,10 @@ def test_the_cache_and_the_sliding_window_make_pieces_equal_the_whole(family):
     torch.testing.assert_close(torch.cat(pieces, 1), model(ids)[0], rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("head", [name for name in head_names() if name not in NATIVE_HEADS])
-def test_any_head_starts_from_the_original_one(head):
-    original = save_tiny("llama")
-    ids = torch.tensor(
-        [Tokenizer.from_file("tiny/tokenizer.json").encode(Path("valid.txt").read_text()[:24].replace("\n", " ")).ids]
-    )
-    expected = original(ids).logits.log_softmax(2)
-    model = at_step_zero(f"head.name={head}", "encoder.distil_tokens=3000")
-    hidden, context = model(ids)[0], ids[..., None].expand(-1, -1, 4)
-    found = model.head.log_probs(hidden, context=context)
-    counts = model.head.counts.float() + 1
-
-    def divergence(other):
-        return (expected.exp() * (expected - other)).sum(2).mean()
-
-    assert divergence(found) < (0.3 if head == "hsm" else 1) * divergence((counts / counts.sum()).log())
+def test_a_pretrained_model_keeps_its_output_matrix(cli):
+    save_tiny("llama")
+    error = cli("fit", *ARGS, "head.name=hsm", status=2).err
+    assert "head.name must be one of distributed_importance, importance, softmax" in error
 
 
 @pytest.mark.parametrize("keys", [["head.name=hsm", "head.copy_window=5"], ["head.name=softmax", "vocab.learn=bpe"]])
@@ -122,7 +107,7 @@ def test_the_architecture_alone_trains_on_any_vocabulary(cli, keys):
     assert cli("eval", "run", "--json").json["ppl"] == metrics("run", "val/ppl")[60] < 40
     exported = cli("export", "run", "--format", "transformers", "--out", "served", status=2 * ("head.name=hsm" in keys))
     if exported.status:
-        assert "head.name=hsm has no form" in exported.err and "softmax, importance" in exported.err
+        assert "head.name=hsm has no form" in exported.err and "importance, softmax" in exported.err
     else:
         assert json.loads(Path("served/config.json").read_text())["vocab_size"] == len(open_model("run").vocabulary)
 
@@ -131,7 +116,7 @@ def test_the_architecture_alone_trains_on_any_vocabulary(cli, keys):
     "keys",
     [
         ["trainer.accumulate_grad_batches=2", "trainer.precision=bf16", "encoder.checkpointing=true"],
-        ["head.name=hsm", "encoder.distil_tokens=200", "encoder.freeze=1", "optim.average_from=2"],
+        ["head.name=softmax", "encoder.freeze=1"],
     ],
 )
 def test_a_run_continues_exactly_without_its_source(cli, keys):
