@@ -1,8 +1,4 @@
-"""Cutting text into words or characters, by the normalisers and pre-tokenisers of `tokenizers`.
-
-Version 1.0 can't run those steps alone. So they go in front of a model whose pieces are the 256 bytes, with a mark on
-the last byte of a word, and its ids are read back as text.
-"""
+"""Cutting text into words or characters, by the normalisers and pre-tokenisers of `tokenizers`."""
 
 import itertools
 import re
@@ -15,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from lmtrain.data.rows import unwrapped
-from lmtrain.data.subwords import BYTE_LETTERS, Encoded, Subwords, byte_level, tokenizer_spec
+from lmtrain.data.rows import encodable, unwrapped
+from lmtrain.data.subwords import Encoded, tokenizer_spec
 from lmtrain.runtime.errors import InputError
 
 EOS, UNK, UPPER_UNK = "<eos>", "<unk>", "<UNK>"
@@ -34,7 +30,6 @@ _LOWERCASE: list[dict[str, Any]] = [
     {"type": "Lowercase"},
     {"type": "Replace", "pattern": {"String": "i\u0307"}, "content": "i"},
 ]
-_ROW_END = 0xFF  # a byte that UTF-8 never uses
 _MOST_REMEMBERED = 1 << 19
 _UNSEEN = 2**32 - 1
 
@@ -85,24 +80,27 @@ class Splitting:
         """Without the markers that the model's training text lost."""
         return unwrapped(rows, self.markers)
 
-    def steps(self, *after: dict[str, Any]) -> dict[str, Any]:
+    def steps(self) -> dict[str, Any]:
         """As parts of a tokenizer's JSON."""
         return {
             "normalizer": {"type": "Sequence", "normalizers": self.normalizers()} if self.normalizers() else None,
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*_PRE_TOKENIZERS[self.split], *after]},
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": _PRE_TOKENIZERS[self.split]},
         }
 
     def normalized(self, texts: list[str]) -> list[str]:
         if self.lowercase or (self.normalize and not _is_normalized(self.normalize, "\n".join(texts))):
-            return _as_texts(self._normalizer.encode(texts, _ROW_END).ids)
+            return list(map(self._tokenizer.normalizer.normalize_str, map(encodable, texts)))
         return texts
 
     def words(self, chunks: list[str]) -> list[list[str]]:
         """The words of each run of text between spaces."""
-        ids = self._splitter.encode(chunks, _ROW_END).ids
-        texts = _as_texts(np.insert(ids, np.flatnonzero(ids > _ROW_END) + 1, ord(" ")))
-        pairs = zip(chunks, texts, strict=True)
-        return [[chunk] if chunk in (EOS, UNK, UPPER_UNK) else text.split() for chunk, text in pairs]
+        pre_tokenize = self._tokenizer.pre_tokenizer.pre_tokenize_str
+
+        def cut(text: str) -> list[str]:
+            return " ".join([word for word, _ in pre_tokenize(encodable(text))]).split()
+
+        pairs = zip(chunks, self.normalized(chunks), strict=True)
+        return [[chunk] if chunk in (EOS, UNK, UPPER_UNK) else cut(text) for chunk, text in pairs]
 
     def tokens(self, text: str, split: Callable[[str], list[str]] = str.split) -> list[str]:
         if self.split == "characters":
@@ -113,28 +111,16 @@ class Splitting:
         """`ids` must answer for any word."""
         return _Characters(self, ids, eos) if self.split == "characters" else _Words(self, ids, eos, split)
 
-    def splitter_json(self) -> str:
-        """A tokenizer whose ids are the bytes of the text's tokens, plus 256 on the last byte of each."""
-        pieces = dict(zip([*BYTE_LETTERS, *(f"{letter}</w>" for letter in BYTE_LETTERS)], itertools.count()))
-        model = {"type": "BPE", "vocab": pieces, "merges": [], "end_of_word_suffix": "</w>"}
-        return tokenizer_spec(model, **self.steps(byte_level()))
-
     @cached_property
-    def _normalizer(self) -> Subwords:
-        model = {"type": "BPE", "vocab": dict(zip(BYTE_LETTERS, itertools.count())), "merges": []}
-        return Subwords(tokenizer_spec(model, normalizer=self.steps()["normalizer"], pre_tokenizer=byte_level()))
+    def _tokenizer(self) -> Any:
+        """Only its steps are used."""
+        from tokenizers import Tokenizer
 
-    @cached_property
-    def _splitter(self) -> Subwords:
-        return Subwords(self.splitter_json())
+        return Tokenizer.from_str(tokenizer_spec({"type": "BPE", "vocab": {}, "merges": []}, **self.steps()))
 
 
 def _is_normalized(form: Any, text: str) -> bool:
     return unicodedata.is_normalized(form.upper(), text)
-
-
-def _as_texts(ids: np.ndarray) -> list[str]:
-    return list(map(bytes.decode, ids.astype(np.uint8).tobytes().split(bytes([_ROW_END]))[:-1]))
 
 
 def _closed(ids: np.ndarray, ends: np.ndarray, eos: int) -> Encoded:

@@ -80,8 +80,7 @@ class Subwords:
 
     def _ids(self, texts: list[str]) -> np.ndarray:
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        parts = [np.array(encoding.ids, np.uint32) for encoding in encodings]
-        return np.concatenate(parts, dtype=np.uint32, casting="unsafe")
+        return np.concatenate([np.array(encoding.ids, np.uint32) for encoding in encodings])
 
 
 def in_older_format(spec: str) -> str:

@@ -1,4 +1,4 @@
-"""From raw text to tokens and back, in every command. test_install.py repeats some under `tokenizers` 1.0."""
+"""From raw text to tokens and back, in every command."""
 
 import json
 import math
@@ -20,7 +20,6 @@ from lmtrain.data.vocabulary_files import from_tokenizer
 from lmtrain.storage.export import tokenizer_json
 from lmtrain.storage.folders import open_model
 
-needs_trainers = pytest.mark.skipif(not hasattr(tokenizers, "trainers"), reason="tokenizers 1.0 has no trainers")
 PROSE = 'The city, they said, is "old".\nIs the café open? Yes (till ten).\nThe old city sleeps!\n' * 40
 CODE = (ROOT / "lmtrain/optim.py").read_text() + "\tif x:  \n \t\n# 中文 \u00a0 🙂 <eos> <unk>\n"
 
@@ -68,11 +67,14 @@ def test_fast_splitting_agrees_with_the_exported_tokenizer(split):
     rows = ["".join(chance.choices(letters, k=chance.randrange(30))) for _ in range(300)]
     data = prepared("\n".join(rows) + "\n", f"vocab.split={split}", "vocab.lowercase=true", "vocab.normalize=nfkc")
     reference = tokenizers.Tokenizer.from_str(tokenizer_json(data.vocabulary))
-    reference = reference.compile() if hasattr(reference, "compile") else reference
     assert data.train.tokens.tolist() == [index for row in rows for index in (*reference.encode(row).ids, 0)]
 
 
-@needs_trainers
+@pytest.mark.parametrize("split", ["whitespace", "words", "characters"])
+def test_half_of_a_surrogate_pair_is_split_as_the_replacement_character(split):
+    assert "".join(Splitting(split, lowercase=True).tokens("A\ud83dB")) == "a\ufffdb"
+
+
 @pytest.mark.parametrize("kind", ["bpe", "unigram"])
 def test_source_code_goes_through_a_learned_vocabulary_and_back(kind):
     data = prepared(CODE, f"vocab.learn={kind}", "vocab.max_size=600")
@@ -83,10 +85,44 @@ def test_source_code_goes_through_a_learned_vocabulary_and_back(kind):
     assert 400 < len(vocabulary) <= 600 and len(data.train) < len(CODE) / 1.5
 
 
-@pytest.mark.skipif(hasattr(tokenizers, "trainers"), reason="this version has trainers")
-def test_learning_names_the_version_to_install():
-    with pytest.raises(ValueError, match=r"pip install 'tokenizers>=0\.23\.1,<0\.24'"):
-        prepared(CODE, "vocab.learn=bpe")
+# As `tokenizers` 1.0.0 saves a byte-level and a Metaspace tokenizer, with the ids that it gives "a ab b".
+GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+BYTE_LEVEL = {
+    "pre_tokenizer": {"type": "Split", "pattern": {"Regex": {"pattern": GPT2_WORDS, "syntax": "fancy_regex"}}},
+    "decoder": byte_level(use_regex=True),
+    "model": {
+        "type": "BPE",
+        "byte_level": True,
+        "vocab": {piece: index for index, piece in enumerate([*BYTE_LETTERS, "Ġa", "<eos>"])},
+        "merges": [["Ġ", "a"]],
+    },
+}
+METASPACE = {
+    "piece_normalizer": {
+        "type": "Metaspace",
+        "prepend": "always",
+        "replacement": "▁",
+        "whitespace_match": "only_space",
+    },
+    "pre_tokenizer": {"type": "Split", "pattern": {"String": "▁"}, "behavior": "MergedWithNext", "invert": False},
+    "decoder": {"type": "Metaspace", "prepend_scheme": "always", "replacement": "▁"},
+    "model": {
+        "type": "BPE",
+        "byte_level": False,
+        "vocab": {"▁": 0, "a": 1, "b": 2, "▁a": 3, "<eos>": 4},
+        "merges": [["▁", "a"]],
+    },
+}
+
+
+@pytest.mark.parametrize(("parts", "ids"), [(BYTE_LEVEL, [97, 256, 98, 32, 98]), (METASPACE, [3, 3, 2, 0, 2])])
+def test_a_vocabulary_that_tokenizers_1_saved_still_opens(parts, ids):
+    words = list(parts["model"]["vocab"])
+    spec = json.dumps({"version": "2.0", "added_tokens": [], **parts})
+    saved = Vocabulary(words, words.index("<eos>"), None, np.ones(len(words), np.int64), spec).to_json()
+    vocabulary = Vocabulary.from_json(saved, "the test")
+    assert vocabulary.encode(["a ab b"]) == [ids]
+    assert vocabulary.continued("", ids) == "a ab b"
 
 
 def test_a_tokenizer_gets_text_as_written_and_its_end_token_is_never_guessed():
@@ -106,7 +142,7 @@ def test_a_tokenizer_gets_text_as_written_and_its_end_token_is_never_guessed():
 
 @pytest.mark.parametrize(
     "keys",
-    [["vocab.split=words"], ["vocab.split=characters"], pytest.param(["vocab.learn=bpe"], marks=needs_trainers)],
+    [["vocab.split=words"], ["vocab.split=characters"], ["vocab.learn=bpe"]],
     ids=lambda keys: keys[0],
 )
 def test_every_command_applies_the_stored_splitting(keys, train, cli):
@@ -168,13 +204,13 @@ def test_the_text_config_needs_only_a_file(text, split, cli):
 
 def test_a_released_vocabulary_splits_as_it_did():
     stored = Vocabulary.from_json((ROOT / "tests/stored/v1/tree/vocab.json").read_text(), "the test")
-    assert stored.released and stored.splitting == Splitting(edition=2)
+    assert stored.rules.edition == 1 and stored.splitting == Splitting(markers="pair")
 
 
 def test_a_vocabulary_that_was_lowercased_letter_by_letter_still_is():
     stored = json.loads(Vocabulary.from_words(["φωσ", "i\u0307l"], Splitting(lowercase=True)).to_json())
-    del stored["splitting"]["edition"], stored["splitting"]["lowercases_by_letter"]
-    vocabulary = Vocabulary.from_json(json.dumps(stored | {"version": 2}), "the test")
+    del stored["splitting"]["markers"], stored["splitting"]["lowercases_by_letter"]
+    vocabulary = Vocabulary.from_json(json.dumps(stored | {"version": 2, "released": False}), "the test")
     assert Vocabulary.from_json(vocabulary.to_json(), "the test").encode(["ΦΩΣ İL"]) == [[0, 1]]
     assert vocabulary.splitting.unwrapped(["<s> a", "<s> a </s>"]) == ["<s> a", "a"]
 

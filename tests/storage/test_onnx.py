@@ -96,7 +96,7 @@ def test_the_export_runs_with_neither_torch_nor_lmtrain(fit, cli):
     printed = subprocess.check_output([sys.executable, "-c", program, "a0 b1 unheard"], text=True)
     [as_unk] = lmtrain.load("run").score(["a0 b1 unheard"], oov="unk")
     assert float(printed) == pytest.approx(as_unk - (len("unheard") + 1) * 8 * math.log(2), abs=1e-4)
-    assert json.loads(Path("out/model.json").read_text())["version"] == 1
+    assert json.loads(Path("out/model.json").read_text())["version"] == 2
 
 
 WORDS = ["a", "b", "A", "é", ",", " ", "<", ">", "s", "unk", "φως", "10\u00a0000"]
@@ -121,8 +121,8 @@ def words_or_pieces(kind):
     "kind",
     [
         Splitting(),
-        Splitting(keeps_markers=True, edition=2),
-        Splitting(lowercase=True, lowercases_by_letter=True, edition=2),
+        Splitting(markers="none"),
+        Splitting(lowercase=True, lowercases_by_letter=True, markers="pair"),
         Splitting("words"),
         Splitting("words", lowercase=True, normalize="nfkc"),
         Splitting("characters", lowercase=True),

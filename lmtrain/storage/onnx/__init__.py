@@ -18,7 +18,7 @@ from lmtrain.storage.onnx.graph import INT, Graph
 from lmtrain.storage.onnx.scores import scores_graph
 from lmtrain.storage.onnx.step import ENCODERS, Step
 
-_VERSION = 1
+_VERSION = 2
 _COVERED = {
     "input.name": ("table", "adaptive", "features"),
     "encoder.name": tuple(ENCODERS),
@@ -60,14 +60,12 @@ def write_onnx(checkpoint: Checkpoint, folder: Path, *, int8: bool = False) -> N
             "tokenizer.json": _plain_tokenizer(vocabulary),
             "runner.py": files(__package__).joinpath("runner.py").read_text(encoding="utf-8"),
         }
-        if vocabulary.tokenizer_json is None:
-            texts["splitter.json"] = vocabulary.splitting.splitter_json()
         for name, text in texts.items():
             (partial / name).write_text(text, encoding="utf-8")
 
 
 def _plain_tokenizer(vocabulary: Vocabulary) -> str:
-    """Without padding or truncation, and in the format that every version of `tokenizers` reads."""
+    """Without padding or truncation, and in the format that `tokenizers` 0.23 reads."""
     spec = json.loads(in_older_format(tokenizer_json(vocabulary)))
     return json.dumps(spec | {"padding": None, "truncation": None})
 

@@ -1,6 +1,6 @@
 """Runs an ONNX export with onnxruntime and numpy alone. Each export holds a copy, to use or to port.
 
-python runner.py "a sentence"    prints its log-probability, as `lmtrain score` does. That needs `tokenizers` too
+python runner.py "a sentence"    prints its log-probability, as `lmtrain score` does. That needs `tokenizers` 0.23
 """
 
 import json
@@ -59,15 +59,18 @@ class Reader:
     """Turns a line of text into ids, as lmtrain does."""
 
     def __init__(self, folder: str | Path) -> None:
+        from tokenizers import Tokenizer
+
         facts = json.loads(Path(folder, "model.json").read_text(encoding="utf-8"))
         self._unk = facts["unk"]
         self._rules = facts["text"]
         spec = json.loads(Path(folder, "tokenizer.json").read_text(encoding="utf-8"))
         if self._rules["split"] == "subwords":
-            self._tokenizer = _tokenizer(Path(folder, "tokenizer.json"))
+            self._tokenizer = Tokenizer.from_str(json.dumps(spec))
             self._ids = self._tokenizer.get_vocab()
-        else:
-            self._tokenizer = _tokenizer(Path(folder, "splitter.json"))
+        else:  # the tokenizer only splits, since an unknown word is charged for its spelling
+            no_words = {"model": {"type": "BPE", "vocab": {}, "merges": []}, "added_tokens": []}
+            self._tokenizer = Tokenizer.from_str(json.dumps(spec | no_words))
             self._ids = self._rules["other_names"] | spec["model"]["vocab"]
         self._is_plain = self._rules["split"] == "whitespace" and not spec["normalizer"]
         self._unk_spelling = next((word for word, index in self._ids.items() if index == self._unk), "")
@@ -91,18 +94,13 @@ class Reader:
         return words
 
     def _split(self, text: str) -> list[str]:
-        """The splitter's ids are bytes, plus 256 on the last byte of a token."""
-        tokens, token = [], bytearray()
-        for index in self._encode(text):
-            token.append(index % 256)
-            if index >= 256:
-                tokens.append(token.decode())
-                token.clear()
-        return tokens
+        if normalizer := self._tokenizer.normalizer:
+            text = normalizer.normalize_str(text)
+        return [token for token, _ in self._tokenizer.pre_tokenizer.pre_tokenize_str(text)]
 
     def _pieces(self, text: str) -> Line:
         """The unknown pieces are charged for the bytes that the others don't spell. A literal <unk> is free."""
-        ids = self._encode(text)
+        ids = self._tokenizer.encode(text, add_special_tokens=False).ids
         places = [place for place, index in enumerate(ids) if index == self._unk]
         unknown = set(places[: max(0, len(places) - text.count(self._unk_spelling))])
         if not unknown:
@@ -110,16 +108,6 @@ class Reader:
         known = [index for place, index in enumerate(ids) if place not in unknown]
         lost = _visible_bytes(text) - _visible_bytes(self._tokenizer.decode(known, skip_special_tokens=False))
         return Line(ids, (max(lost, len(unknown)) + len(unknown)) * NATS_A_BYTE)
-
-    def _encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
-
-
-def _tokenizer(path: Path) -> Any:
-    from tokenizers import Tokenizer
-
-    tokenizer: Any = Tokenizer.from_file(str(path))
-    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from version 1.0
 
 
 def _visible_bytes(text: str) -> int:
