@@ -24,19 +24,21 @@ PROSE = 'The city, they said, is "old".\nIs the café open? Yes (till ten).\nThe
 CODE = (ROOT / "lmtrain/optim.py").read_text() + "\tif x:  \n \t\n# 中文 \u00a0 🙂 <eos> <unk>\n"
 
 
-def prepared(text, *keys):
+def written(text):
+    """The keys that train on `text`, and hold none of it out."""
     Path("raw.txt").write_text(text)
-    config = lmtrain.load_config(None, ["data.train=raw.txt", "data.valid=raw.txt", *keys])
+    Path("held-out.txt").write_text("The old city is open, they said.\nIs the café old? Yes!\n")
+    return ["data.train=raw.txt", "data.valid=held-out.txt"]
+
+
+def prepared(text, *keys):
+    config = lmtrain.load_config(None, [*written(text), *keys])
     return prepare(config.data, config.vocab)
 
 
 @pytest.fixture
 def train(fit):
-    def run(text, *keys):
-        Path("raw.txt").write_text(text)
-        return fit("data.train=raw.txt", "data.valid=raw.txt", "trainer.max_steps=40", *keys)
-
-    return run
+    return lambda text, *keys: fit(*written(text), "trainer.max_steps=40", *keys)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +150,7 @@ def test_a_tokenizer_gets_text_as_written_and_its_end_token_is_never_guessed():
 def test_every_command_applies_the_stored_splitting(keys, train, cli):
     keys = [*keys, "vocab.lowercase=true", "vocab.normalize=nfc"]
     train(PROSE, *keys, "trainer.max_steps=250", "encoder.dim=32", "data.seq_len=32")
-    cli("export", "run", "--out", "model")
+    cli("export", "run/step-00000250.ckpt", "--out", "model")  # it knows the text by heart, unlike the best
     for name in ("m.arpa", "m.ngram"):
         cli("ngram", "raw.txt", *keys, "--order", 3, "--out", name)
     line = "Is the café open?"
