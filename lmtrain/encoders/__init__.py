@@ -34,6 +34,9 @@ class Encoder(nn.Module):
     builder: str | None = None
     #: Whether it is the body of a `transformers` model, and can be exported as one.
     has_transformers_form = False
+    #: The ONNX graph that computes what it does: "lstm", "gru", "transformer", "feedforward" or "cbow".
+    #: Only a class's own declaration counts, since a subclass may compute something else.
+    onnx_form: str | None = None
 
     def __init__(self, options: Any, seq_len: int) -> None:
         super().__init__()

@@ -10,6 +10,8 @@ from lmtrain.encoders import Encoder, State, with_history
 class Cbow(Encoder):
     """Continuous bag of words: the mean of the context's embeddings."""
 
+    onnx_form = "cbow"
+
     def __init__(self, options: CbowOptions, seq_len: int) -> None:
         super().__init__(options, seq_len)
         self.lookahead_tokens = options.window + 1 if options.two_sided else 0
@@ -27,6 +29,8 @@ class Cbow(Encoder):
 
 class Feedforward(Encoder):
     """The classic neural language model: a perceptron on a fixed window of words."""
+
+    onnx_form = "feedforward"
 
     def __init__(self, options: FeedforwardOptions, seq_len: int) -> None:
         super().__init__(options, seq_len)

@@ -69,6 +69,7 @@ class _Recurrent(Encoder):
 
 
 class Lstm(_Recurrent):
+    onnx_form = "lstm"
     cell = nn.LSTM
 
     def _run(self, layer: Callable[..., Any], x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -82,6 +83,7 @@ class Lstm(_Recurrent):
 
 
 class Gru(_Recurrent):
+    onnx_form = "gru"
     cell = nn.GRU
 
     def _run(self, layer: Callable[..., Any], x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -42,6 +42,8 @@ class _Block(nn.Module):
 
 
 class Transformer(Windowed):
+    onnx_form = "transformer"
+
     def __init__(self, options: TransformerOptions, seq_len: int) -> None:
         super().__init__(options, seq_len)
         self.window = seq_len

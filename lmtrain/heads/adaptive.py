@@ -38,6 +38,8 @@ class _Tail(nn.Module):
 
 
 class AdaptiveSoftmax(RankedHead):
+    onnx_form = "adaptive"
+
     def __init__(self, dim: int, corpus: Corpus, options: AdaptiveOptions) -> None:
         super().__init__(dim, corpus, options)
         self._shards_tails = sharding_requested()  # the top softmax is small, and every token reads all of it

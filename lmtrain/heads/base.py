@@ -32,6 +32,9 @@ class Head(StoredHead):
     shards_table = False
     #: Whether it trains the plain softmax of a row for each word, as the output layer of a `transformers` model does.
     is_plain_softmax = False
+    #: The ONNX graph that computes what it does: "softmax", "adaptive" or "hsm".
+    #: Only a class's own declaration counts, since a subclass may compute something else.
+    onnx_form: str | None = None
 
     def __init__(self, dim: int, corpus: Corpus, options: Any) -> None:
         super().__init__(dim, corpus.counts, options)

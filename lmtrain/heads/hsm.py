@@ -31,6 +31,8 @@ _SEARCH_TOKENS = 256  # contexts whose frontiers the plain search holds at once
 
 
 class HierarchicalSoftmax(MaxentHead):
+    onnx_form = "hsm"
+
     parent: Tensor
 
     def __init__(self, dim: int, corpus: Corpus, options: HsmOptions) -> None:

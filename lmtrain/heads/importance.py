@@ -14,6 +14,7 @@ from lmtrain.heads.sampled import SampledHead, Scores
 
 
 class ImportanceSampling(SampledHead):
+    onnx_form = "softmax"
     is_plain_softmax = True
     corrects = True
     masks_hits = True
@@ -34,6 +35,7 @@ class DistributedImportance(ImportanceSampling):
     must make it, even with no tokens. In a single process this is the `importance` head.
     """
 
+    onnx_form = "softmax"
     shards_table = True
 
     def _draw(self, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:

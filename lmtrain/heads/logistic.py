@@ -42,6 +42,7 @@ class Nce(SampledHead):
     This pushes Σ exp(a) towards 1, and evaluation reports how near it came. Perplexities are normalised regardless.
     """
 
+    onnx_form = "softmax"
     corrects = True
 
     def _sampled_loss(self, scores: Scores) -> Tensor:
@@ -58,6 +59,8 @@ class NegativeSampling(SampledHead):
 
     The logits learn a_i ≈ log(p_i / (K q_i)), so log q_i is added back before they are normalised.
     """
+
+    onnx_form = "softmax"
 
     def __init__(self, dim: int, corpus: Corpus, options: NegativeSamplingOptions) -> None:
         super().__init__(dim, corpus, options)

@@ -11,6 +11,7 @@ from lmtrain.heads.sampled import SampledHead, Scores
 
 
 class Ranking(SampledHead):
+    onnx_form = "softmax"
     calibrated = False
     masks_hits = True
 

@@ -70,6 +70,7 @@ class FlatHead(MaxentHead):
 class Softmax(FlatHead):
     """Every row gets a gradient, so gradients are dense. The logits are computed in chunks."""
 
+    onnx_form = "softmax"
     is_plain_softmax = True
 
     def compute_summed_loss(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:

@@ -27,6 +27,9 @@ class Input(nn.Module):
     is_plain_table = False
     #: The submodule that is a table with a full-width row for each word, or "" for itself. `run.init_from` copies it.
     word_table: str | None = None
+    #: The ONNX graph that computes what it does: "table", "adaptive" or "features".
+    #: Only a class's own declaration counts, since a subclass may compute something else.
+    onnx_form: str | None = None
 
     def __init__(self, dim: int, corpus: Corpus, options: Any) -> None:
         super().__init__()

@@ -32,6 +32,8 @@ class _Band(nn.Module):
 
 
 class AdaptiveInput(Input):
+    onnx_form = "adaptive"
+
     def __init__(self, dim: int, corpus: Corpus, options: AdaptiveInputOptions) -> None:
         super().__init__(dim, corpus, options)
         self.ranks, self.starts = corpus.ranks, np.array([0, *band_cutoffs(corpus, options.cutoffs)])

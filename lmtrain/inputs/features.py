@@ -61,6 +61,7 @@ def _code_points(words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
 
 
 class FeaturesInput(Input):
+    onnx_form = "features"
     word_table = "words"
 
     word_classes: Tensor

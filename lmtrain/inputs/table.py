@@ -33,6 +33,7 @@ class RowStart(NamedTuple):
 
 
 class TableInput(Table, Input):
+    onnx_form = "table"
     is_plain_table = True
     word_table = ""
 

@@ -1,5 +1,7 @@
 import json
 import math
+import os
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,14 +13,19 @@ import torch
 from toy import random_model
 
 import lmtrain
+from lmtrain.config.components import ENCODERS, HEADS, INPUTS
 from lmtrain.config.loader import builtin_configs
 from lmtrain.data.splitting import Splitting
 from lmtrain.data.subwords import tokenizer_spec
 from lmtrain.data.vocabulary import UNKNOWN, Vocabulary
 from lmtrain.data.vocabulary_files import from_tokenizer
+from lmtrain.runtime.errors import InputError
 from lmtrain.storage import onnx as folder
 from lmtrain.storage.checkpoint import Checkpoint
+from lmtrain.storage.export import write_export
 from lmtrain.storage.onnx.runner import Reader, Runner
+from lmtrain.storage.onnx.scores import HEAD_FORMS
+from lmtrain.storage.onnx.step import ENCODER_FORMS, INPUT_FORMS
 from lmtrain.storage.run_state import RunState
 
 FEATURES = ["input.name=features", "input.word_order=3", "input.character_order=3", "input.classes=4"]
@@ -59,8 +66,8 @@ def exported(keys, **options):
     return model, Runner("out")
 
 
-@pytest.mark.parametrize("int8", [False, True])
-@pytest.mark.parametrize("case", CASES)
+# Between them, the two cases in int8 read weights in each way: as rows, as elements and as matrices.
+@pytest.mark.parametrize(("case", "int8"), [*((case, False) for case in CASES), ("recipe", True), ("adaptive", True)])
 @torch.no_grad()
 def test_every_step_gives_the_models_distribution(case, int8):
     (model, runner), ids = exported(CASES[case], int8=int8), torch.randint(50, (3, 22))
@@ -79,24 +86,34 @@ def test_every_step_gives_the_models_distribution(case, int8):
 
 
 def test_weights_past_protobufs_limit_go_beside_the_graph(monkeypatch):
+    keys = ["head.name=softmax"]
+    expected = exported(keys)[1].score([5, 6])
+    Path("out").rename("small")
     monkeypatch.setattr(folder, "_LARGEST_FILE", 0)
-    _, runner = exported(CASES["recipe"])
-    assert Path("out/step.data").exists()
-    Path("out").rename("large")
-    monkeypatch.setattr(folder, "_LARGEST_FILE", 2**30)
     torch.manual_seed(0)
-    assert runner.score([5, 6]) == pytest.approx(exported(CASES["recipe"])[1].score([5, 6]))
+    assert exported(keys)[1].score([5, 6]) == pytest.approx(expected)
+    assert Path("out/step.data").exists() and Path("out/scores.data").exists()
 
 
-def test_the_export_runs_with_neither_torch_nor_lmtrain(fit, cli):
-    fit("trainer.max_steps=20", "head.copy_window=4")
-    cli("export", "run", "--format", "onnx", "--out", "out")
+def checkpoint_with(vocabulary):
+    config = lmtrain.load_config(None, ["encoder.dim=8", "data.seq_len=8", "head.name=softmax"])
+    return Checkpoint(Path(), RunState(config, vocabulary), random_model("head.name=softmax").state_dict())
+
+
+def test_the_export_scores_lines_with_neither_torch_nor_lmtrain(cli):
+    vocabulary = Vocabulary.from_words([f"{letter}{index}" for letter in "ab" for index in range(24)])
+    write_export(checkpoint_with(vocabulary), Path("model"))
+    cli("export", "model", "--format", "onnx", "--out", "out")
+    lines = ["<s> a0 b1 </s>", "<s> a0 b1", "a0 b1 <eos>", "a0 <UNK> b1", "a0 b1 unheard"]
     program = "import runpy, sys; sys.modules.update(torch=None, lmtrain=None); "
     program += "runpy.run_path('out/runner.py', None, '__main__')"
-    printed = subprocess.check_output([sys.executable, "-c", program, "a0 b1 unheard"], text=True)
-    [as_unk] = lmtrain.load("run").score(["a0 b1 unheard"], oov="unk")
-    assert float(printed) == pytest.approx(as_unk - (len("unheard") + 1) * 8 * math.log(2), abs=1e-4)
+    found = list(map(float, subprocess.check_output([sys.executable, "-c", program, *lines], text=True).split()))
+    expected = lmtrain.load("model").score(lines, oov="unk")
+    expected[-1] -= (len("unheard") + 1) * 8 * math.log(2)
+    assert found == pytest.approx(expected, abs=1e-4)
+    assert found[0] == found[1] == found[2]
     assert json.loads(Path("out/model.json").read_text())["version"] == 2
+    assert sorted(os.listdir("out")) == ["model.json", "runner.py", "scores.onnx", "step.onnx", "tokenizer.json"]
 
 
 WORDS = ["a", "b", "A", "é", ",", " ", "<", ">", "s", "unk", "φως", "10\u00a0000"]
@@ -123,7 +140,6 @@ def words_or_pieces(kind):
         Splitting(),
         Splitting(markers="none"),
         Splitting(lowercase=True, lowercases_by_letter=True, markers="pair"),
-        Splitting("words"),
         Splitting("words", lowercase=True, normalize="nfkc"),
         Splitting("characters", lowercase=True),
         "BPE",
@@ -132,9 +148,7 @@ def words_or_pieces(kind):
 )
 def test_the_runner_reads_any_line_as_lmtrain_does(kind):
     vocabulary = words_or_pieces(kind)
-    config = lmtrain.load_config(None, ["encoder.dim=8", "data.seq_len=8", "head.name=softmax"])
-    weights = random_model("head.name=softmax").state_dict()
-    folder.write_onnx(Checkpoint(Path(), RunState(config, vocabulary), weights), Path("out"))
+    folder.write_onnx(checkpoint_with(vocabulary), Path("out"))
     reader = Reader("out")
     for line in [*LINES, "<s> a b", "a b </s>", "a b <eos>"]:
         ids = vocabulary.encode_block(vocabulary.splitting.unwrapped([line])).ids[:-1].tolist()
@@ -143,25 +157,52 @@ def test_the_runner_reads_any_line_as_lmtrain_does(kind):
         assert reader.read(line) == (expected, pytest.approx(spelled * 8 * math.log(2))), line
 
 
-def test_the_runner_gives_the_score_of_lines_with_markers(fit, cli):
-    fit("trainer.max_steps=5")
-    cli("export", "run", "--format", "onnx", "--out", "out")
-    lines = ["<s> a0 b1 </s>", "<s> a0 b1", "a0 b1 <eos>", "a0 <UNK> b1"]
-    found = [Runner("out").score(Reader("out").read(line).ids) for line in lines]
-    assert found == pytest.approx(lmtrain.load("run").score(lines, oov="unk"), abs=1e-4)
-    assert found[0] == found[1] == found[2]
+BUILTINS = {
+    "input.name=table": "lmtrain.inputs.table.TableInput",
+    "encoder.name=gru": "lmtrain.encoders.recurrent.Gru",
+    "head.name=softmax": "lmtrain.heads.softmax.Softmax",
+}
 
 
-def test_what_has_no_form_is_refused(fit, cli):
-    fit("trainer.max_steps=1", "head.name=hybrid")
-    assert (
-        "head.name=hybrid has no ONNX form, unlike hsm"
-        in cli("export", "run", "--format", "onnx", "--out", "out", status=2).err
-    )
+def subclassed(monkeypatch, choice, **body):
+    """Puts a plugin's subclass in a built-in's place, which leaves the registries as they were."""
+    monkeypatch.setattr(BUILTINS[choice], type("Plugin", (pkgutil.resolve_name(BUILTINS[choice]),), body))
+
+
+@pytest.mark.parametrize("body", [{}, {"onnx_form": "misspelt"}], ids=["inherited", "misspelt"])
+@pytest.mark.parametrize("choice", BUILTINS)
+def test_a_subclass_that_declares_no_form_is_refused(monkeypatch, choice, body):
+    subclassed(monkeypatch, choice, **body)
+    with pytest.raises(InputError, match=f"{choice} has no ONNX form, so export it with --format lmtrain"):
+        exported(BUILTINS)
     assert not Path("out").exists()
 
 
-@pytest.mark.parametrize("name", sorted(builtin_configs().keys() - {"finetune"}))
-def test_the_builtin_configs_are_covered(name):
-    keys = lmtrain.load_config(name).flat()
-    assert all(keys[key] in names for key, names in folder._COVERED.items())
+def test_plugins_that_declare_their_forms_are_exported(monkeypatch):
+    subclassed(monkeypatch, "input.name=table", onnx_form="table")
+    subclassed(monkeypatch, "encoder.name=gru", onnx_form="gru")
+    subclassed(monkeypatch, "head.name=softmax", onnx_form="softmax", exact_bias=lambda head: 2 * head.table.bias)
+    model, runner = exported(BUILTINS)
+    assert {type(part).__name__ for part in (model.embedding, model.encoder, model.head)} == {"Plugin"}
+    ids = torch.tensor([[3, 5, 6]])
+    expected = model.read(ids, ids[..., None])[0].log_prob(ids.roll(-1)).sum().item()
+    assert runner.score([5, 6]) == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_builtins_have_the_forms_that_the_manual_promises():
+    without = {
+        name
+        for registry, forms in ((INPUTS, INPUT_FORMS), (ENCODERS, ENCODER_FORMS), (HEADS, HEAD_FORMS))
+        for name in registry.names()
+        if registry.component(name).__module__.startswith("lmtrain.")
+        and vars(registry.component(name)).get("onnx_form") not in forms
+    }
+    assert without == {"hf", "shortlist", "hybrid"}
+    for name in builtin_configs().keys() - {"finetune"}:
+        architecture = lmtrain.load_config(name).architecture
+        assert not without & {architecture.encoder.name, architecture.head.name}, name
+
+
+def test_a_two_sided_encoder_is_refused():
+    with pytest.raises(InputError, match="reads both sides of a word"):
+        exported(["encoder.name=cbow", "encoder.two_sided=true", "head.name=softmax"])

@@ -1,52 +1,40 @@
 """The folder that `lmtrain export --format onnx` writes."""
 
 import json
+from collections.abc import Collection
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
+from lmtrain.config.schema import Architecture
 from lmtrain.data.rows import MARKERS
 from lmtrain.data.subwords import in_older_format
 from lmtrain.data.vocabulary import Vocabulary
+from lmtrain.model import LanguageModel
 from lmtrain.runtime.errors import InputError, require_extra
 from lmtrain.runtime.files import format_header
 from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.storage.export import new_folder, tokenizer_json
 from lmtrain.storage.onnx.graph import INT, Graph
-from lmtrain.storage.onnx.scores import scores_graph
-from lmtrain.storage.onnx.step import ENCODERS, Step
+from lmtrain.storage.onnx.scores import HEAD_FORMS, scores_graph
+from lmtrain.storage.onnx.step import ENCODER_FORMS, INPUT_FORMS, Step
 
 _VERSION = 2
-_COVERED = {
-    "input.name": ("table", "adaptive", "features"),
-    "encoder.name": tuple(ENCODERS),
-    "head.name": (
-        "hsm",
-        "adaptive",
-        "softmax",
-        "importance",
-        "distributed_importance",
-        "nce",
-        "negative_sampling",
-        "ranking",
-    ),
-}
 _LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
 
 
 @torch.no_grad()
 def write_onnx(checkpoint: Checkpoint, folder: Path, *, int8: bool = False) -> None:
-    keys, vocabulary = checkpoint.config.flat(), checkpoint.vocabulary
-    for key, names in _COVERED.items():
-        if keys[key] not in names:
-            other = ". Export it with --format transformers, for that library's ONNX tools" * (keys[key] == "hf")
-            raise InputError(f"{key}={keys[key]} has no ONNX form, unlike {', '.join(names)}{other}")
+    vocabulary = checkpoint.vocabulary
     with new_folder(folder) as partial:
-        if not (model := checkpoint.model().eval()).is_causal:
+        model = checkpoint.model().eval()
+        _require_forms(model, checkpoint.config.architecture)
+        if not model.is_causal:
             raise InputError(f"{checkpoint.path} reads both sides of a word, so it can't go word by word")
-        step = Step(model, keys["encoder.name"], int8)
+        step = Step(model, int8)
         _save(step.graph, partial / "step.onnx")
         _save(scores_graph(model, vocabulary.eos, step.for_scores, int8), partial / "scores.onnx")
         state = {
@@ -62,6 +50,22 @@ def write_onnx(checkpoint: Checkpoint, folder: Path, *, int8: bool = False) -> N
         }
         for name, text in texts.items():
             (partial / name).write_text(text, encoding="utf-8")
+
+
+def _require_forms(model: LanguageModel, architecture: Architecture) -> None:
+    """A form is never inherited: a subclass may compute something else, and its export would be silently wrong."""
+    parts: list[tuple[str, nn.Module, Collection[str]]] = [
+        (f"input.name={architecture.input.name}", model.embedding, INPUT_FORMS),
+        (f"encoder.name={architecture.encoder.name}", model.encoder, ENCODER_FORMS),
+        (f"head.name={architecture.head.name}", model.head, HEAD_FORMS),
+    ]
+    other_format = "transformers" if model.encoder.has_transformers_form else "lmtrain"
+    for choice, component, forms in parts:
+        if vars(type(component)).get("onnx_form") not in forms:
+            raise InputError(
+                f"{choice} has no ONNX form, so export it with --format {other_format}. A plugin that computes "
+                f"exactly what one of {', '.join(forms)} does can name that as `onnx_form` in its own class"
+            )
 
 
 def _plain_tokenizer(vocabulary: Vocabulary) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 
 from lmtrain.heads.adaptive import AdaptiveSoftmax
 from lmtrain.heads.hsm import HierarchicalSoftmax
+from lmtrain.heads.softmax import FlatHead
 from lmtrain.model import LanguageModel
 from lmtrain.runtime.errors import InputError
 from lmtrain.storage.onnx.graph import FLOAT, INT, Graph, Value
@@ -16,15 +17,12 @@ _DEEPEST_TREE = 256
 
 
 def scores_graph(model: LanguageModel, eos: int, parts: dict[str, Part], int8: bool) -> Graph:
-    graph, head = Graph(int8), model.head
+    graph = Graph(int8)
     given = {name: graph.input(name, kind, ["batch", *shape]) for name, (kind, shape) in parts.items()}
-    ids, hidden, history = graph.input("candidates", INT, ["batch", "candidates"]), given["hidden"], given["history"]
-    if isinstance(head, AdaptiveSoftmax):
-        scores = _adaptive(head, hidden, ids)
-    else:
-        features = _Features(head, history.op("Equal", 0).op("Where", eos + 1, history))
-        score: Callable[..., Value] = _tree if isinstance(head, HierarchicalSoftmax) else _flat
-        scores = score(head, hidden, ids, features)
+    ids = graph.input("candidates", INT, ["batch", "candidates"])
+    history = given["history"]
+    context = history.op("Equal", 0).op("Where", eos + 1, history)  # a head sees <eos> before the text
+    scores = HEAD_FORMS[model.head.onnx_form or ""](model.head, given["hidden"], ids, context)
     if model.pointer:
         attention = given["attention"]
         holds = history.cut(1, -model.pointer.size).unsqueeze(1).op("Equal", (ids + 1).unsqueeze(2))
@@ -38,10 +36,10 @@ def scores_graph(model: LanguageModel, eos: int, parts: dict[str, Part], int8: b
 class _Features:
     """The max-ent terms of a head's logits."""
 
-    def __init__(self, head: Any, history: Value) -> None:
+    def __init__(self, head: Any, context: Value) -> None:
         self._weight = None if head.maxent is None else head.maxent.weight
         if self._weight is not None:
-            self._bases = hashes(history, head.scoring_context).op("Mod", self._weight.numel() - head.units + 1)
+            self._bases = hashes(context, head.scoring_context).op("Mod", self._weight.numel() - head.units + 1)
 
     def of_first(self, logits: Value, count: int) -> Value:
         """For [batch, count] logits of the first units."""
@@ -57,12 +55,13 @@ class _Features:
         return logits + logits.graph.elements(self._weight, places).sum(1)
 
 
-def _flat(head: Any, hidden: Value, ids: Value, features: _Features) -> Value:
+def _softmax(head: FlatHead, hidden: Value, ids: Value, context: Value) -> Value:
+    features = _Features(head, context)
     logits = features.of_first(hidden.graph.linear(hidden, head.table.weight, head.exact_bias()), head.vocab_size)
     return logits.op("LogSoftmax").op("GatherElements", ids, axis=1)
 
 
-def _adaptive(head: AdaptiveSoftmax, hidden: Value, ids: Value) -> Value:
+def _adaptive(head: AdaptiveSoftmax, hidden: Value, ids: Value, context: Value) -> Value:
     """A cluster is computed only for the states that have a candidate in it."""
     graph, bounds = hidden.graph, head.bounds()
     rank = graph.lookup(head.ranks, ids)
@@ -81,10 +80,11 @@ def _adaptive(head: AdaptiveSoftmax, hidden: Value, ids: Value) -> Value:
     return total + at_top.op("GatherElements", top, axis=1)
 
 
-def _tree(head: HierarchicalSoftmax, hidden: Value, ids: Value, features: _Features) -> Value:
+def _hsm(head: HierarchicalSoftmax, hidden: Value, ids: Value, context: Value) -> Value:
     """The root is scored once for each state. Below it, only the rows on the candidates' paths are read."""
     graph, tree, words = hidden.graph, head.tree.layout, head.vocab_size
     weight, bias = head.nodes.weight, head.nodes.bias
+    features = _Features(head, context)
     if (depth := int(tree.depth.max())) > _DEEPEST_TREE:
         raise InputError(f"the tree is {depth:,} deep, and --format onnx takes at most {_DEEPEST_TREE}")
     rows, is_below = np.diff(tree.row_start), tree.parent > 0
@@ -111,3 +111,10 @@ def _tree(head: HierarchicalSoftmax, hidden: Value, ids: Value, features: _Featu
     padded = padding.op("ScatterND", cells.op("Transpose"), features.of_pairs(logits, states, units))
     edges = padded.op("LogSoftmax").op("GatherElements", slot.unsqueeze(1), axis=1).op("Squeeze", [1])
     return at_root + vertices.op("Shape").op("ConstantOfShape").op("ScatterND", places, edges).sum(2)
+
+
+HEAD_FORMS: dict[str, Callable[[Any, Value, Value, Value], Value]] = {
+    "softmax": _softmax,
+    "adaptive": _adaptive,
+    "hsm": _hsm,
+}
