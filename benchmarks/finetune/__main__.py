@@ -3,10 +3,8 @@
 import argparse
 import multiprocessing
 import statistics
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,7 @@ import lmtrain
 from benchmarks.finetune import texts
 from benchmarks.finetune.steps import step_seconds
 from benchmarks.finetune.tuning import by_lmtrain, by_trainer
-from lmtrain.cli.bench.timing import describe_machine, median_seconds
+from lmtrain.cli.bench.timing import describe_machine
 from lmtrain.model import LanguageModel
 from lmtrain.training import TextDataModule
 from lmtrain.training.setup import new_model

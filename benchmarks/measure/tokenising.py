@@ -34,7 +34,6 @@ BATCH_LINES = 10_000
 
 def library_encoder(vocabulary: Vocabulary, lines: list[str], take_ids: bool) -> Callable[[], None]:
     tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json(vocabulary))
-    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
     def encode() -> None:
         for start in range(0, len(lines), BATCH_LINES):

@@ -101,6 +101,10 @@ class Registry:
         component = self._entry(name)[1]
         return pkgutil.resolve_name(component) if isinstance(component, str) else component
 
+    def declares(self, name: str, form: str) -> Any:
+        """A component's form in another library. A subclass may compute something else, so it inherits none."""
+        return vars(self.component(name)).get(form)
+
     def name_of(self, component: type) -> str:
         """The name under which a class is registered. A class that isn't goes by its own name."""
         path = f"{component.__module__}:{component.__qualname__}"

@@ -36,6 +36,7 @@ class DistributedImportance(ImportanceSampling):
     """
 
     onnx_form = "softmax"
+    is_plain_softmax = True
     shards_table = True
 
     def _draw(self, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:

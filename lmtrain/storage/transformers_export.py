@@ -32,13 +32,13 @@ def _require_form(checkpoint: Checkpoint) -> None:
     config = checkpoint.config
     has_form = {
         "encoder.name": ENCODERS.component(config.encoder.name).has_transformers_form,
-        "input.name": INPUTS.component(config.input.name).is_plain_table,
-        "head.name": HEADS.component(config.head.name).is_plain_softmax,
+        "input.name": INPUTS.declares(config.input.name, "is_plain_table"),
+        "head.name": HEADS.declares(config.head.name, "is_plain_softmax"),
         "head.copy_window": not config.head.copy_window,
         "head.maxent_order": not config.flat().get("head.maxent_order"),
     }
     for key in (key for key, fits in has_form.items() if not fits):
-        heads = ", ".join(name for name in HEADS.names() if HEADS.component(name).is_plain_softmax)
+        heads = ", ".join(name for name in HEADS.names() if HEADS.declares(name, "is_plain_softmax"))
         raise InputError(
             f"{key}={config.flat()[key]} has no form in transformers. Models that have one use encoder.name=hf, "
             f"input.name=table and one of the heads {heads}, without copying or max-ent features. "

@@ -2,13 +2,10 @@
 
 import pytest
 import torch
-from lightning.pytorch import Trainer
-from toy import TINY, assert_same_run, metrics
+from toy import assert_same_run, metrics
 
-from lmtrain import load_config
 from lmtrain.config.schema import OptimConfig
-from lmtrain.storage.folders import open_model
-from lmtrain.training import LanguageModelModule, TextDataModule, optimizer
+from lmtrain.training import optimizer
 from lmtrain.training.schedule import Limits, Schedule
 
 

@@ -25,11 +25,11 @@ _SMOOTHING = 0.1  # of the tokens
 
 def is_native(architecture: Architecture) -> bool:
     """Whether the distribution is the softmax of the model's own logits."""
-    return HEADS.component(architecture.head.name).is_plain_softmax and _has_plain_table(architecture)
+    return bool(HEADS.declares(architecture.head.name, "is_plain_softmax")) and _has_plain_table(architecture)
 
 
 def _has_plain_table(architecture: Architecture) -> bool:
-    return INPUTS.component(architecture.input.name).is_plain_table
+    return bool(INPUTS.declares(architecture.input.name, "is_plain_table"))
 
 
 def smoothed(counts: np.ndarray) -> np.ndarray:
@@ -77,7 +77,7 @@ def _original(architecture: Architecture, corpus: Corpus) -> Any:
     if not _has_plain_table(architecture):
         raise InputError(f"{options.model} brings its own embeddings, so input.name must be table")
     if not is_native(architecture):
-        heads = ", ".join(name for name in HEADS.names() if HEADS.component(name).is_plain_softmax)
+        heads = ", ".join(name for name in HEADS.names() if HEADS.declares(name, "is_plain_softmax"))
         raise InputError(f"{options.model} brings its own output matrix, so head.name must be one of {heads}")
     model = loading.pretrained_model(options.model, config)
     if (rows := len(model.get_input_embeddings().weight)) != words:
