@@ -24,8 +24,7 @@ from typing import Any
 
 import torch
 
-from lmtrain.storage.checkpoint import checkpoints_in
-from lmtrain.storage.folders import open_model
+from lmtrain.storage.checkpoint import checkpoints_in, read_checkpoint
 from lmtrain.storage.metrics import read_rows
 
 STEPS_BETWEEN_KILLS = 6
@@ -107,7 +106,8 @@ def kill_once(command: list[str], folder: Path, kind: str, chance: random.Random
 
 def outcome(folder: str) -> tuple[dict[str, torch.Tensor], list[dict[str, Any]]]:
     """The weights and Adam's moments, and the metrics without time and memory."""
-    checkpoint = open_model(folder)
+    *_, newest = checkpoints_in(Path(folder)).values()
+    checkpoint = read_checkpoint(newest)
     stored = dict(checkpoint.weights)
     for name, state in checkpoint.moments.items():
         stored |= {f"{name}.{moment}": state[moment] for moment in ("exp_avg", "exp_avg_sq")}

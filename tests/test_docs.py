@@ -9,7 +9,6 @@ import sys
 import pytest
 from toy import ROOT
 
-import lmtrain
 from lmtrain.cli import parse
 from lmtrain.config.loader import load_config
 from lmtrain.config.schema import SECTIONS
@@ -75,6 +74,8 @@ def test_python_examples_run():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "torch.Size([8, 20])\n"
 
 
-def test_lightning_examples_run(texts, capsys):
-    exec(examples("Your own Trainer"), {})
-    assert 1 < float(capsys.readouterr().out.split()[-1]) < 62 and lmtrain.load("runs/quickstart").score(["a0"])[0] < 0
+def test_lightning_examples_run(texts, cli):
+    names = {}
+    exec(examples("Your own Trainer"), names)
+    validated = names["trainer"].validate(names["module"], datamodule=names["data"])[0]["val/ppl"]
+    assert cli("eval", "runs/quickstart", "--json").json["ppl"] == pytest.approx(validated, rel=1e-5)

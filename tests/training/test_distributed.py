@@ -12,13 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 from on_ranks import on_ranks
-from toy import COMMAND, OWN_ENCODERS, ROOT, TINY, assert_same_run, metrics, run_process, toy_text
+from toy import COMMAND, OWN_ENCODERS, ROOT, TINY, assert_same_run, metrics, newest, run_process, toy_text
 
 from lmtrain.cli import main
 from lmtrain.heads import head_names
 from lmtrain.runtime.files import checksum
 from lmtrain.storage.checkpoint import checkpoints_in
-from lmtrain.storage.folders import open_model
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -119,7 +118,7 @@ def test_shards_evaluate_in_one_process_and_are_checked(runs, cli):
     assert scores["tokens"] == len(toy_text(500, seed=1).split()) + 500
     assert scores["ppl"] == pytest.approx(metrics("run", "val/ppl")[6], rel=1e-5)
     Path("run/step-00000006.shards/__1_0.distcp").write_bytes(b"")
-    assert open_model("run").path.name == "step-00000003.ckpt"
+    assert newest("run").path.name == "step-00000003.ckpt"
 
 
 class Payload:
@@ -163,7 +162,7 @@ def test_signal_to_one_rank_stops_all_and_requeues_then_a_full_disk_loses_nothin
         (coming / "__1_0.distcp").symlink_to("/dev/full")
         error = launcher.communicate(timeout=300)[1]
     assert launcher.returncode == 1 and "No space left" in error and "Traceback" not in error, error
-    assert f"last good checkpoint is run/step-{step:08d}.ckpt" in error and open_model("run").run.progress.step == step
+    assert f"last good checkpoint is run/step-{step:08d}.ckpt" in error and newest("run").run.progress.step == step
 
 
 def test_mistakes_are_reported_once(texts, cli, monkeypatch):

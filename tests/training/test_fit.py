@@ -3,11 +3,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from toy import OWN_ENCODERS, assert_same_run, metrics
+from toy import OWN_ENCODERS, assert_same_run, metrics, newest
 
 from lmtrain.config.loader import load_config
 from lmtrain.heads import head_names
-from lmtrain.storage.folders import open_model
 from lmtrain.training.schedule import Limits, Schedule
 
 
@@ -72,10 +71,10 @@ def test_accumulating_two_batches_equals_one_of_twice_the_length(fit):
 
 def test_rates_of_the_head_and_the_embeddings_are_separate(fit):
     fit("trainer.max_steps=1", "optim.head_lr_scale=2", "optim.embedding_lr_scale=0", "optim.warmup_steps=4")
-    first = open_model("run").weights
+    first = newest("run").weights
     assert first["head.nodes.weight"].abs().max().item() == pytest.approx(2 * 0.02 / 4, rel=1e-3)
     fit("trainer.max_steps=5", "optim.head_lr_scale=2", "optim.embedding_lr_scale=0", "optim.warmup_steps=4")
-    assert torch.equal(open_model("run").weights["embedding.weight"], first["embedding.weight"])
+    assert torch.equal(newest("run").weights["embedding.weight"], first["embedding.weight"])
 
 
 def test_schedule():

@@ -14,7 +14,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
-from toy import ROOT, TINY, assert_same_run, metrics, toy_text
+from toy import ROOT, TINY, assert_same_run, metrics, newest, toy_text
 
 import lmtrain
 from lmtrain import training
@@ -195,7 +195,7 @@ def test_parts_of_fit_work_in_another_trainer(cli):
 
     with pytest.raises(training.Preempted) as stop:
         run(stop_at=20)
-    assert stop.value.code == 128 + signal.SIGUSR1 and open_model("run").run.progress.step == 20
+    assert stop.value.code == 128 + signal.SIGUSR1 and newest("run").run.progress.step == 20
     with pytest.raises(ValueError, match=r"pass ckpt_path=folder\.latest\(\)"):
         train(*NOISY, max_epochs=1, callbacks=[training.RunFolder(parts(*NOISY)[0].config)])
     run(stop_at=None)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from toy import COMMAND, TINY, assert_same_run, metrics, run_process, toy_text
+from toy import COMMAND, TINY, assert_same_run, metrics, newest, run_process, toy_text
 
 from lmtrain.heads.hsm import HierarchicalSoftmax
 from lmtrain.storage.checkpoint import checkpoints_in
@@ -146,7 +146,7 @@ def test_non_finite_step_stops_the_run_and_keeps_the_last_good_checkpoint(fit, m
     monkeypatch.setattr(HierarchicalSoftmax, "compute_summed_loss", failing)
     error = fit("checkpoint.every_steps=1", status=1).err
     assert f"the {what} is not finite" in error and "last good checkpoint is run/step-00000007.ckpt" in error
-    assert all(tensor.isfinite().all() for tensor in open_model("run").weights.values())
+    assert all(tensor.isfinite().all() for tensor in newest("run").weights.values())
 
 
 def test_divergence_ends_in_a_message(fit):
