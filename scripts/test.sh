@@ -3,4 +3,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh dev
-exec .venv/bin/python -m pytest --numprocesses 2 --dist loadgroup "$@"
+# Three workers keep two cores busy, since some tests mostly wait for a timeout.
+exec .venv/bin/python -m pytest --numprocesses 3 --dist loadgroup "$@"

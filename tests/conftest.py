@@ -4,6 +4,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side; those a
 os.environ.setdefault("NUMBA_NUM_THREADS", "3")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
 
+import gc
 import json
 import signal
 from dataclasses import dataclass
@@ -18,6 +19,15 @@ from lmtrain.runtime.arithmetic import true_float32
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name != "training")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all of torch and Lightning
 
 
 @pytest.fixture(autouse=True)

@@ -9,11 +9,11 @@ import pkgutil
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 IN_NCCL = {"allreduce_", "allgather_", "broadcast_", "alltoall_base_", "gather_", "scatter_", "barrier"}
@@ -38,31 +38,38 @@ def on_ranks(world, jobs, folder="."):
     return set(json.loads(Path(folder, "collectives.json").read_text()))
 
 
-class Watch(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
+def watch_collectives(library):
+    """Returns the set that their names go to. A dispatch mode would do, but it slows every other operator too."""
+    seen = set()
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "c10d":
-            name, tensors = func.__name__.split(".")[0], [leaf for leaf in tree_leaves(args) if torch.is_tensor(leaf)]
-            assert name in IN_NCCL | {"monitored_barrier_"}, name  # Lightning calls that in a gloo group of its own
-            assert all(not tensor.is_sparse and tensor.is_contiguous() for tensor in tensors), name
-            assert name != "allgather_" or len({tensor.shape for tensor in tensors}) == 1
-            self.seen.add(name)
-        return func(*args, **kwargs or {})
+    def checked(name, keys, *args):
+        tensors = [leaf for leaf in tree_leaves(args) if torch.is_tensor(leaf)]
+        assert name in IN_NCCL | {"monitored_barrier_"}, name  # Lightning calls that in a gloo group of its own
+        assert all(not tensor.is_sparse and tensor.is_contiguous() for tensor in tensors), name
+        assert name != "allgather_" or len({tensor.shape for tensor in tensors}) == 1
+        seen.add(name)
+        return getattr(torch.ops.c10d, name).default.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args)
+
+    for operator in torch._C._dispatch_get_all_op_names():
+        if (name := operator.removeprefix("c10d::")) != operator:
+            library.impl(name, partial(checked, name), "BackendSelect", with_keyset=True)
+    return seen
 
 
 if __name__ == "__main__":
     from lmtrain.cli import main
+    from lmtrain.cli.launch import preload
+
+    preload("lmtrain.training.fit")
     from lmtrain.config.schema import TrainerConfig
     from lmtrain.training.group import process_group
 
-    with process_group(TrainerConfig(accelerator="cpu", devices=int(os.environ["WORLD_SIZE"]))), Watch() as watch:
+    seen = watch_collectives(library := torch.library.Library("c10d", "IMPL"))
+    with process_group(TrainerConfig(accelerator="cpu", devices=int(os.environ["WORLD_SIZE"]))):
         for job in json.loads(sys.argv[1]):
             if isinstance(job, str):
                 pkgutil.resolve_name(job)()
             else:
                 assert main([*job, f"trainer.devices={dist.get_world_size()}", "trainer.accelerator=cpu"]) == 0, job
     if os.environ["RANK"] == "0":
-        Path("collectives.json").write_text(json.dumps(sorted(watch.seen)))
+        Path("collectives.json").write_text(json.dumps(sorted(seen)))

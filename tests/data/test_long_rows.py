@@ -64,5 +64,5 @@ def test_a_run_that_began_with_cut_rows_goes_on_with_them(fit, monkeypatch):
     assert_same_run("run", "unbroken")
     data = TextDataModule(lmtrain.load_config(None, [*TINY, *KEYS]))
     assert trained_lengths(data) != IN_EIGHTS
-    data.continue_run(open_model("run"))
+    data.continue_run(open_model("run").run)
     assert trained_lengths(data) == IN_EIGHTS

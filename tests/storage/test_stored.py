@@ -104,7 +104,7 @@ def test_models_that_averaged_or_distilled_or_drew_bigrams_score_as_they_did(thi
     assert cli("eval", f"v3/{run}", "--data", "valid.txt", "--json").json["ppl"] == pytest.approx(expected, 1e-5)
     if "export" not in run:
         cli("fit", "--config", f"v3/{run}/config.yaml", *MOVED, f"run.dir=v3/{run}", "trainer.max_steps=7")
-        assert metrics(f"v3/{run}", "val/ppl")[7] == pytest.approx(expected, 0.01)
+        assert metrics(f"v3/{run}", "val/ppl")[7] == pytest.approx(expected, 0.03)  # up to five steps later
 
 
 def test_third_releases_exports_score_as_they_did(third, cli):

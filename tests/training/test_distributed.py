@@ -19,7 +19,7 @@ from lmtrain.heads import head_names
 from lmtrain.runtime.files import checksum
 from lmtrain.storage.checkpoint import checkpoints_in
 
-pytestmark = pytest.mark.xdist_group("ranks")
+shares_runs = pytest.mark.xdist_group("ranks")  # so that only one worker makes them
 
 # A larger eps, since Adam turns a gradient that is only rounding error into a full step.
 BASE = ["fit", *TINY, "trainer.max_steps=6", "trainer.log_every_steps=1", "optim.eps=1e-4", "optim.clip=0.3"]
@@ -95,23 +95,28 @@ def assert_same_history(a, b):
 
 @pytest.mark.parametrize("world", [2, 3])
 @pytest.mark.parametrize("case", CASES)
+@shares_runs
 def test_ranks_give_one_process_its_losses_and_weights(runs, case, world):
     assert_same_history(runs / f"{case}-1", runs / f"{case}-{world}")
 
 
 @pytest.mark.parametrize("worlds", ["2-then-1", "2-then-3", "1-then-3"])
+@shares_runs
 def test_run_continues_on_another_number_of_ranks(runs, worlds):
     assert_same_history(runs / "sharded-1", runs / f"sharded-{worlds}")
 
 
+@shares_runs
 def test_copying_and_features_continue_on_another_number_of_ranks(runs):
     assert_same_history(runs / "recipe-1", runs / "recipe-1-then-3")
 
 
+@shares_runs
 def test_resuming_on_three_ranks_is_bit_identical(runs):
     assert_same_run(runs / "noisy-unbroken", runs / "noisy-resumed")
 
 
+@shares_runs
 def test_shards_evaluate_in_one_process_and_are_checked(runs, cli):
     shutil.copytree(runs / "sharded-2-then-3", "run", symlinks=True)
     scores = cli("eval", "run/best.ckpt", "--json").json
@@ -126,6 +131,7 @@ class Payload:
         return os.mkdir, ("ran",)
 
 
+@shares_runs
 def test_shard_index_never_runs_code(runs, cli):
     shutil.copytree(runs / "sharded-2", "run")
     index, path = Path("run/step-00000006.shards/.metadata"), "run/step-00000006.ckpt"

@@ -12,8 +12,6 @@ from toy import COMMAND, TINY
 from lmtrain.runtime.ranks import gloo_interface, matching_interfaces
 from lmtrain.training.group import require_given_gpus
 
-pytestmark = pytest.mark.xdist_group("ranks")
-
 CALLBACKS = """
 import atexit, glob, os, time
 from lightning.pytorch import Callback

@@ -123,7 +123,8 @@ def test_validate_test_and_predict_give_the_figure_of_eval(cli):
     assert predicted["positions"].tolist() == list(range(test["tokens"]))
     assert math.exp(-predicted["log_probs"].double().mean()) == pytest.approx(test["ppl"], rel=1e-9)
     first = Path("test.txt").read_text().splitlines()[0]
-    assert lmtrain.load(path).score([first]) == pytest.approx([predicted["log_probs"][: len(first.split()) + 1].sum()])
+    expected = predicted["log_probs"][: len(first.split()) + 1].sum().item()
+    assert lmtrain.load(path).score([first]) == pytest.approx([expected])
     loaded = LanguageModelModule.load_from_checkpoint(path, config=fresh.config, data=data)
     assert same_weights(loaded, module)
 

@@ -142,7 +142,6 @@ def test_checkpointing_changes_nothing_and_frozen_layers_stay(cli):
         assert torch.equal(param, original.get_parameter(name)) == name.startswith(("wpe", "h.0")), name
 
 
-@pytest.mark.xdist_group("ranks")
 @pytest.mark.parametrize("keys", [["head.name=distributed_importance", "encoder.checkpointing=true"]])
 def test_two_ranks_train_as_one(cli, keys):
     save_tiny(**NO_DROPOUT)
