@@ -1,4 +1,4 @@
-"""The checks on a head's arguments. Ids are checked on the host, where a batch has left a copy of them."""
+"""The checks on a head's arguments. Ids are checked on the host if it has a copy of them, and else where they lie."""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.limits import operator
 from lmtrain.runtime.transfer import on_host, paired, upload
 
 IGNORE_INDEX = -100
@@ -31,9 +32,7 @@ class Signature(NamedTuple):
     ) -> tuple[Tensor | None, Any, Any, Any]:
         """Returns (positions, hidden, target, context) of the tokens that count. Positions are None if all do."""
         flat, context = self._flatten(hidden, context)
-        if target.shape != hidden.shape[:-1]:
-            raise InputError(f"target has shape {list(target.shape)}, but hidden needs {list(hidden.shape[:-1])}")
-        host = on_host(_as_ids(target, "target")).reshape(-1).long()
+        host = on_host(_as_targets(target, hidden)).reshape(-1).long()
         ids, kept, positions = host.numpy(), None, None
         counted = ids != ignore_index
         if len(invalid := ids[((ids < 0) | (ids >= self.vocab_size)) & counted]):
@@ -46,8 +45,19 @@ class Signature(NamedTuple):
             target = upload(host, flat.device) if target.is_cpu else paired(target.reshape(-1).long(), host)
         return positions, flat, target, None if context is None else self._checked_context(context, kept, flat.device)
 
+    def masked(
+        self, hidden: Tensor, target: Tensor, context: Tensor | None, ignore_index: int
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Returns (which tokens count, hidden, target, context), with zeros for the others. The host reads nothing."""
+        flat, context = self._flatten(hidden, context)
+        ids = _as_targets(target, hidden).reshape(-1).to(flat.device, torch.int64)
+        counted = ids != ignore_index
+        if context is not None:
+            context = _in_range(self._latest(context).to(flat.device) * counted[:, None], self.vocab_size, "context")
+        return counted, flat.where(counted[:, None], 0), _in_range(ids * counted, self.vocab_size, "target"), context
+
     def _flatten(self, hidden: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Returns hidden [N, dim] and, on the host, context [N, context_size]."""
+        """Returns hidden [N, dim], and the context if the head reads one."""
         if hidden.shape[-1:] != (self.dim,) or not hidden.is_floating_point():
             raise InputError(
                 f"hidden must be floats of shape [..., {self.dim}], not {hidden.dtype} {list(hidden.shape)}"
@@ -59,14 +69,28 @@ class Signature(NamedTuple):
         if context.shape[:-1] != hidden.shape[:-1] or context.shape[-1] < self.context_size:
             expected = [*hidden.shape[:-1], self.context_size]
             raise InputError(f"context must have shape {expected}, the latest id last, not {list(context.shape)}")
-        latest = on_host(_as_ids(context, "context"))[..., -self.context_size :]
-        return flat, latest.reshape(-1, self.context_size).long()
+        return flat, _as_ids(context, "context")
+
+    def _latest(self, context: Tensor) -> Tensor:
+        return context[..., -self.context_size :].reshape(-1, self.context_size).long()
 
     def _checked_context(self, context: Tensor, kept: Tensor | None, device: torch.device) -> Tensor:
+        context = self._latest(on_host(context))
         context = context if kept is None else context[kept]
         if bool(((context < 0) | (context >= self.vocab_size)).any()):
             raise InputError(f"context is out of range: ids go from 0 to {self.vocab_size - 1}")
         return upload(context, device)
+
+
+@operator("in_range", shapes=lambda ids, *_: torch.empty_like(ids))
+def _in_range(ids: Tensor, vocab_size: int, name: str) -> Tensor:
+    """A copy of the ids. A compiler may drop an index's check, or count from the end, but it can't see in here."""
+    if not ids.is_cpu:  # the device asserts, as it does in torch's own losses
+        checked = torch.arange(vocab_size, device=ids.device).index_select(0, ids.flatten())
+        return torch.empty_like(ids).copy_(checked.view(ids.shape))
+    if len(invalid := ids[(ids < 0) | (ids >= vocab_size)]):
+        raise InputError(f"{name} {invalid[0]} is out of range: ids go from 0 to {vocab_size - 1}")
+    return ids.clone()
 
 
 def require_context(context: Tensor | None, size: int) -> None:
@@ -77,6 +101,12 @@ def require_context(context: Tensor | None, size: int) -> None:
 def require_k(k: int, vocab_size: int) -> None:
     if not 1 <= k <= vocab_size:
         raise InputError(f"k must be from 1 to the vocabulary's size, {vocab_size}, not {k}")
+
+
+def _as_targets(target: Tensor, hidden: Tensor) -> Tensor:
+    if target.shape != hidden.shape[:-1]:
+        raise InputError(f"target has shape {list(target.shape)}, but hidden needs {list(hidden.shape[:-1])}")
+    return _as_ids(target, "target")
 
 
 def _as_ids(ids: Tensor, name: str) -> Tensor:

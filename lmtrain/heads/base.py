@@ -1,6 +1,7 @@
 """The contract that every head keeps."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor, nn
 from lmtrain.heads.arguments import IGNORE_INDEX, Signature, require_context, require_k
 from lmtrain.heads.kernels.softmax import chunk_elements
 from lmtrain.heads.state import StoredHead
+from lmtrain.runtime.arithmetic import autocast
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.limits import outside_graph
+from lmtrain.runtime.transfer import host_copy
 from lmtrain.stats import Corpus
 from lmtrain.stats.trees import Tree
 
@@ -32,6 +35,10 @@ class Head(StoredHead):
     shards_table = False
     #: Whether it trains the plain softmax of a row for each word, as the output layer of a `transformers` model does.
     is_plain_softmax = False
+    #: Whether, with dense gradients, no shape in `compute_loss` depends on the ids. It can then join a compiled graph.
+    has_static_loss = False
+    #: The same of `compute_log_prob`.
+    has_static_log_prob = False
     #: The ONNX graph that computes what it does: "softmax", "adaptive" or "hsm".
     #: Only a class's own declaration counts, since a subclass may compute something else.
     onnx_form: str | None = None
@@ -44,7 +51,10 @@ class Head(StoredHead):
         """How many preceding ids the distribution itself depends on."""
         return 0
 
-    @outside_graph
+    def is_static(self, target: Tensor) -> bool:
+        """Whether the host is to read no ids: in a compiled graph, or on a device that alone has them."""
+        return not self.options.sparse and host_copy(target) is None and not self.is_collective
+
     def forward(
         self,
         hidden: Tensor,
@@ -58,20 +68,22 @@ class Head(StoredHead):
         if reduction not in ("mean", "sum", "none"):
             raise InputError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
         require_context(context, self.context_size)
+        if self.has_static_loss and self.is_static(target) and target.numel():
+            losses, counted = self._masked(self.compute_loss, hidden, target, context, ignore_index)
+            if reduction == "mean":
+                return losses.sum() / counted.sum().clamp(min=1)
+            return losses.sum() if reduction == "sum" else losses
         if reduction == "none":
             return self._per_token(self.compute_loss, hidden, target, context, ignore_index)
-        _, *kept = self._signature().select(hidden, target, context, ignore_index)
-        if not len(kept[0]) and not self.is_collective:
-            return self._no_losses(kept[0]).sum()
-        total = self.compute_summed_loss(*kept)
-        return total / max(1, len(kept[0])) if reduction == "mean" else total
+        return self._reduced_loss(hidden, target, context, ignore_index, reduction)
 
-    @outside_graph
     def log_prob(
         self, hidden: Tensor, target: Tensor, *, context: Tensor | None = None, ignore_index: int = IGNORE_INDEX
     ) -> Tensor:
         """[...] the exact natural log-probability of each target, and 0 where it is ignored."""
         with _full_precision(hidden):
+            if self.has_static_log_prob and self.is_static(target) and target.numel():
+                return self._masked(self.compute_log_prob, hidden, target, context, ignore_index)[0]
             return self._per_token(self.compute_log_prob, hidden, target, context, ignore_index)
 
     @outside_graph
@@ -207,6 +219,24 @@ class Head(StoredHead):
             return loss
         return loss + sum(param.flatten()[:0].sum() for param in unused.parameters())
 
+    def _masked(
+        self, compute: Callable[..., Tensor], hidden: Tensor, target: Tensor, context: Tensor | None, ignore_index: int
+    ) -> tuple[Tensor, Tensor]:
+        """(each token's result, whether it counts). Ignored tokens are computed too, so that shapes stay the same."""
+        counted, *filled = self._signature().masked(hidden, target, context, ignore_index)
+        return compute(*filled).where(counted, 0).view(target.shape), counted
+
+    @outside_graph
+    def _reduced_loss(
+        self, hidden: Tensor, target: Tensor, context: Tensor | None, ignore_index: int, reduction: str
+    ) -> Tensor:
+        _, *kept = self._signature().select(hidden, target, context, ignore_index)
+        if not len(kept[0]) and not self.is_collective:
+            return self._no_losses(kept[0]).sum()
+        total = self.compute_summed_loss(*kept)
+        return total / max(1, len(kept[0])) if reduction == "mean" else total
+
+    @outside_graph
     def _per_token(
         self,
         compute: Callable[..., Tensor],
@@ -229,5 +259,5 @@ def ranks_of(log_probs: Tensor, target: Tensor) -> Tensor:
     return 1 + ((log_probs > own) | ((log_probs == own) & (ids < target[:, None]))).sum(1)
 
 
-def _full_precision(hidden: Tensor) -> torch.autocast:
-    return torch.autocast(hidden.device.type, enabled=False)
+def _full_precision(hidden: Tensor) -> AbstractContextManager[Any]:
+    return autocast(hidden.device, None)

@@ -13,13 +13,15 @@ from torch import Tensor
 
 from lmtrain.config.components import HsmOptions
 from lmtrain.heads.arguments import require_k
-from lmtrain.heads.kernels import softmax, tree_cpu
+from lmtrain.heads.kernels import softmax, tree_cpu, tree_paths
 from lmtrain.heads.kernels.maxent import Features
+from lmtrain.heads.kernels.tree_paths import NodeRows, Paths
 from lmtrain.heads.kernels.tree_plan import Plan, feature_logits, make_plan
-from lmtrain.heads.kernels.tree_reference import Scorer, TorchTree, from_plan
+from lmtrain.heads.kernels.tree_reference import Scorer, TorchTree
 from lmtrain.heads.kernels.tree_search import tree_pair_log_probs, tree_sample, tree_topk
 from lmtrain.heads.maxent import MaxentHead
 from lmtrain.runtime import jit
+from lmtrain.runtime.arithmetic import autocast, autocast_dtype
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.transfer import on_host, upload
 from lmtrain.sparse import OutputTable, sharding_requested
@@ -32,6 +34,8 @@ _SEARCH_TOKENS = 256  # contexts whose frontiers the plain search holds at once
 
 class HierarchicalSoftmax(MaxentHead):
     onnx_form = "hsm"
+    has_static_loss = True
+    has_static_log_prob = True
 
     parent: Tensor
 
@@ -40,30 +44,36 @@ class HierarchicalSoftmax(MaxentHead):
         self.tree = build_tree(options, corpus)
         self._on_device: TorchTree | None = None
         self.register_buffer("parent", torch.tensor(self.tree.parent))
+        self.paths = Paths(self.tree)
         bias = torch.from_numpy(self.tree.unigram_biases(corpus.unigram))
         self.nodes = OutputTable(bias, dim, sparse=options.sparse, sharded=sharding_requested())
         self._add_maxent(corpus)
 
     @property
     def units(self) -> int:
-        return self.tree.rows
+        return len(self.paths.row_node)
 
     def refresh(self) -> None:
         self.tree, self._on_device = Tree(as_array(self.parent), self.vocab_size), None
+        self.paths = Paths(self.tree).to(self.parent.device)
         self.nodes.restore(self.tree.rows, self.dim)
         super().refresh()
 
     def compute_loss(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
         if not len(hidden):
             return self.nodes.no_scores(hidden)
-        with torch.autocast(hidden.device.type, enabled=False):
-            if self._fused(hidden) or self._in_triton(hidden):
-                return self._kernel_loss(hidden, target, context)
-            tree = self._torch_tree()
-            decisions = (
-                tree.decisions(target) if hidden.is_cpu else from_plan(self._plan(hidden, target), hidden.device)
-            )
-            return -tree.log_prob(hidden, decisions, self._scorer(hidden, context))
+        if target.shape != hidden.shape[:1]:
+            raise InputError(f"there are {len(hidden)} hidden states but targets of shape {list(target.shape)}")
+        weight, bias, features = self.nodes.weight, self.nodes.bias, self._checked_features(hidden, context)
+        factor, is_static = autocast_dtype(hidden.device) or hidden.dtype, self.is_static(target)
+        with autocast(hidden.device, None):
+            if self._in_triton(hidden):
+                return self._triton_loss(hidden, target, features, factor)
+            if self._fused(hidden) and not is_static:
+                return self._cpu_loss(hidden, target, features)
+            if self._fused(hidden) and features is None:
+                return tree_cpu.tree_loss_in_graph(hidden, weight, bias, target, self.paths.layout())
+            return self._plain_loss(hidden, target, features)
 
     def compute_log_prob(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
         return -self.compute_loss(hidden, target, context)
@@ -117,18 +127,31 @@ class HierarchicalSoftmax(MaxentHead):
     def _plan(self, hidden: Tensor, target: Tensor) -> Plan:
         return make_plan(self.tree.layout, jit.array(on_host(target)), len(hidden))
 
-    def _kernel_loss(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
-        weight, bias, _, features = self._kernel_inputs(hidden, context)
-        plan, sparse = self._plan(hidden, target), self.nodes.sparse
+    def _cpu_loss(self, hidden: Tensor, target: Tensor, features: Features | None) -> Tensor:
+        nodes, plan = self.nodes, self._plan(hidden, target)
         extra, runs = feature_logits(plan, features, hidden)
-        if self.nodes.is_sharded:  # the kernel runs on a fetched copy of the touched rows
-            weight, bias = self.nodes.lookup(upload(torch.from_numpy(plan.rows), hidden.device), hidden.dtype)
-            weight, plan, sparse = weight.contiguous(), plan.compacted(), False
-        if not self._in_triton(hidden):
-            return tree_cpu.tree_loss(hidden, weight, bias, extra, runs, plan, sparse)
+        if not nodes.is_sharded:
+            return tree_cpu.tree_loss(hidden, nodes.weight, nodes.bias, extra, runs, plan, nodes.sparse)
+        weight, bias = nodes.lookup(torch.from_numpy(plan.rows), hidden.dtype)  # a copy of the touched rows
+        return tree_cpu.tree_loss(hidden, weight.contiguous(), bias, extra, runs, plan.compacted(), sparse=False)
+
+    def _triton_loss(self, hidden: Tensor, target: Tensor, features: Features | None, factor: torch.dtype) -> Tensor:
         from lmtrain.heads.kernels import tree_triton
 
-        return tree_triton.tree_loss(hidden, weight, bias, extra, runs, plan, sparse)
+        extra = None if features is None else features.of_each(self.paths.route(target).rows(self.paths.row_start))
+        return tree_triton.tree_loss(hidden, self._rows_for(hidden, target), extra, target, self.paths, factor)
+
+    def _plain_loss(self, hidden: Tensor, target: Tensor, features: Features | None) -> Tensor:
+        table, route = self._rows_for(hidden, target), self.paths.route(target)
+        extra = None if features is None else features.of_each(route.rows(self.paths.row_start))
+        return tree_paths.tree_loss(hidden, table, extra, route, self.paths.root_rows)
+
+    def _rows_for(self, hidden: Tensor, target: Tensor) -> NodeRows:
+        """A sparse gradient and a sharded table need the touched rows, which the host finds in its copy of the ids."""
+        if not self.nodes.is_sharded and not (self.nodes.sparse and torch.is_grad_enabled()):
+            return self.paths.whole(self.nodes.weight, self.nodes.bias)
+        rows = upload(torch.from_numpy(self._plan(hidden, target).rows), hidden.device)
+        return self.paths.part(rows, *self.nodes.lookup(rows, hidden.dtype, unique=True))
 
     def _fused(self, hidden: Tensor) -> bool:
         return self.options.fused and jit.runs_compiled(hidden, self.nodes.weight, self.nodes.bias)
@@ -141,13 +164,16 @@ class HierarchicalSoftmax(MaxentHead):
         return softmax.all_logits(hidden, self.nodes.weight, self.nodes.bias, self._features(context))
 
     def _kernel_inputs(self, hidden: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor, Layout, Features | None]:
+        return self.nodes.weight, self.nodes.bias, self.tree.layout, self._checked_features(hidden, context)
+
+    def _checked_features(self, hidden: Tensor, context: Tensor | None) -> Features | None:
         """The kernels check no bounds, and a caller may have replaced the weights or skipped `forward`'s checks."""
-        self.nodes.require_shape(self.tree.rows, self.dim)
+        self.nodes.require_shape(self.units, self.dim)
         if hidden.shape[1:] != (self.dim,):
             raise InputError(f"hidden must have shape [N, {self.dim}], not {list(hidden.shape)}")
         if self.context_size and context is not None and len(context) != len(hidden):
             raise InputError(f"there are {len(hidden)} hidden states but {len(context)} contexts")
-        return self.nodes.weight, self.nodes.bias, self.tree.layout, self._features(context)
+        return self._features(context)
 
     def _scorer(self, hidden: Tensor, context: Tensor | None) -> Scorer:
         return Scorer(partial(self.nodes.lookup, dtype=hidden.dtype, unique=True), self._features(context))

@@ -4,7 +4,7 @@ With replacement, a draw costs O(1) and never leaves the device. Without, word i
 
     π_i = min(1, c · q_i),   with c such that they sum to K
 
-by systematic sampling (Madow, 1949) on the host, and the proposal is π / K. Frequent words are then always present,
+by systematic sampling (Madow, 1949), and the proposal is π / K. Frequent words are then always present,
 once, and add no variance.
 """
 
@@ -13,6 +13,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from lmtrain.config.components import SampledOptions
 from lmtrain.runtime import jit
@@ -55,6 +56,7 @@ class Proposal(nn.Module):
     probs: Tensor
     keep: Tensor
     alias: Tensor
+    running: Tensor
 
     def __init__(self, corpus: WordCounts, options: SampledOptions) -> None:
         super().__init__()
@@ -68,7 +70,8 @@ class Proposal(nn.Module):
     def refresh(self) -> None:
         self._host_probs = as_array(self.probs)
         self._running = self._host_probs.cumsum()
-        for name, table in zip(("keep", "alias"), _alias_table(as_array(self.probs)), strict=True):
+        keep, alias = _alias_table(self._host_probs)
+        for name, table in {"keep": keep, "alias": alias, "running": self._running}.items():
             self.register_buffer(name, torch.from_numpy(table).to(self.probs.device), persistent=False)
 
     def require_fit(self, words: int) -> None:
@@ -89,6 +92,19 @@ class Proposal(nn.Module):
         kept = torch.rand(shape, dtype=torch.float64, device=device) < self.keep[column]
         negatives = torch.where(kept, column, self.alias[column])
         return negatives, self.probs[negatives], self.probs[target]
+
+    def distinct_on_device(self, target: Tensor, draws: int, adds_targets: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """`forward` without replacement, in fixed shapes: a repeat keeps its place, with an infinite probability."""
+        words, device = len(self.probs), target.device
+        starts = torch.rand(len(target), 1, dtype=torch.float64, device=device)
+        points = (starts + torch.arange(min(draws, words), device=device)) / draws
+        negatives = torch.searchsorted(self.running, points, right=True).clamp(max=words - 1)
+        probs = self.probs[negatives]
+        if adds_targets:
+            negatives, order = torch.cat([target, negatives], 1).sort(stable=True)  # a target before its repeats
+            probs = F.pad(probs, (target.shape[1], 0), value=1 / draws).gather(1, order)
+            probs = probs.masked_fill(negatives.diff(prepend=negatives[:, :1] - 1) == 0, torch.inf)
+        return negatives, probs, self.probs[target]
 
     def distinct(self, draws: int, certain: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A group with fewer words is filled with its last one. An infinite probability leaves those no weight."""

@@ -31,7 +31,16 @@ class Scores(NamedTuple):
     log_expected: Tensor  # [G, K] the same of the negatives
 
 
+def _without(scores: Tensor, hits: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return scores.masked_fill(hits, _MASKED)
+    with torch.no_grad():  # a masked score has no gradient anyway, and autograd would spend a pass on it
+        scores.masked_fill_(hits, _MASKED)
+    return scores
+
+
 class SampledHead(FlatHead):
+    has_static_loss = True
     #: Whether log(K q) is taken off the negatives' scores.
     corrects = False
     #: Whether a negative that equals the target is left out.
@@ -56,6 +65,8 @@ class SampledHead(FlatHead):
 
     def _draw(self, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         certain = None
+        if not self.options.replacement and self.is_static(target):
+            return self.proposal.distinct_on_device(target, self.options.negatives, self.adds_targets)
         if not self.options.replacement:
             certain = on_host(target).numpy() if self.adds_targets else np.empty((len(target), 0), np.int64)
         return self.proposal(target, self.options.negatives, certain)
@@ -113,8 +124,7 @@ class SampledHead(FlatHead):
             extra = features.of_pairs(token, torch.cat([target[..., None], negatives[:, None].expand_as(scores)], 2))
             target_scores, scores = target_scores + extra[..., 0], scores + extra[..., 1:]
         if self.masks_hits:
-            with torch.no_grad():  # a masked score has no gradient anyway, and autograd would spend a pass on it
-                scores.masked_fill_(target.int()[:, :, None] == negatives.int()[:, None], _MASKED)
+            scores = _without(scores, target.int()[:, :, None] == negatives.int()[:, None])
         return Scores(target_scores, scores, (draws * target_q).log().to(hidden.dtype), log_expected)
 
     def rows_per_token(self) -> float:

@@ -8,7 +8,7 @@ older and a newer form. Parts of torch and Lightning raise if the two disagree, 
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -33,6 +33,8 @@ _CPU_OPERATORS = (_CPU_PRODUCTS, _BACKENDS.mkldnn.rnn, _BACKENDS.mkldnn.conv)
 
 
 def in_onednn(a: Tensor, b: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return False
     is_large = a.numel() * b.shape[-1] >= max(_LEAST_WORK, 1)
     return _PREFERS_ONEDNN and is_large and jit.runs_compiled(a, b) and not torch.is_autocast_enabled("cpu")
 
@@ -71,6 +73,17 @@ class _Product(torch.autograd.Function):
             _Product.apply(a.T, grad, None) if for_b else None,
             grad.sum(0) if for_bias else None,
         )
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The type of a product's factors, if autocast lowers it."""
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
+    """To a result of `autocast_dtype`, so None turns it off."""
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, dtype, enabled=dtype is not None)
 
 
 def has_fast_bf16(device: torch.device) -> bool:

@@ -2,9 +2,11 @@
 
 import math
 import os
+import shutil
 import sys
 from collections.abc import Callable
 from functools import cache, wraps
+from importlib.util import find_spec
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
@@ -25,6 +27,9 @@ _LOG2_E, _LN_2 = np.float32(math.log2(math.e)), np.float32(math.log(2))
 _EXP_SERIES = tuple(np.float32(1 / math.factorial(power)) for power in range(6, -1, -1))
 
 wide: Any = np.int64  # a cast in compiled code, where `int` would keep a narrow type
+
+HAS_C_COMPILER = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))  # those that Triton looks for
+_HAS_TRITON = HAS_C_COMPILER and find_spec("triton") is not None
 
 _is_child = False
 
@@ -70,11 +75,13 @@ def runs_compiled(*tensors: torch.Tensor) -> bool:
 
 
 def runs_triton(*tensors: torch.Tensor) -> bool:
-    """Only on request, since these kernels have not been measured on a GPU. Triton's interpreter takes any device."""
-    if os.environ.get("LMTRAIN_TRITON") != "1":
+    """By default on GPUs from the A100 on. LMTRAIN_TRITON=0 forbids it, and 1 asks for it, also in its interpreter."""
+    request, device = os.environ.get("LMTRAIN_TRITON"), tensors[0].device
+    if request == "0" or any(tensor.dtype != torch.float32 or tensor.device != device for tensor in tensors):
         return False
-    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-    return all((tensor.is_cuda or is_interpreted) and tensor.dtype == torch.float32 for tensor in tensors)
+    if request == "1":
+        return device.type == "cuda" or (device.type != "meta" and os.environ.get("TRITON_INTERPRET") == "1")
+    return device.type == "cuda" and _HAS_TRITON and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def array(tensor: torch.Tensor) -> np.ndarray:

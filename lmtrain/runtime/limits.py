@@ -1,9 +1,9 @@
-"""What torch can't do with lmtrain's kernels. Each limit is declared here, so that it never gives a wrong result."""
+"""What torch's compiler and autograd can do with lmtrain's kernels. Each limit is declared, so no result is wrong."""
 
 import sys
 from collections.abc import Callable
 from functools import cache, partial, wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -11,9 +11,29 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _NOT_IN_A_GRAPH = (
-    "lmtrain's heads, tables and RowAdam run outside the compiled graph, because their shapes depend on the ids and "
-    "their gradients are sparse. Compile without fullgraph=True, or compile only the encoder"
+    "this part of lmtrain runs outside the compiled graph, because its shapes depend on the ids. With sparse=False, "
+    "the loss of an hsm or sampled head compiles whole. Compile without fullgraph=True, or compile only the encoder"
 )
+
+
+def operator(
+    name: str, *, shapes: Callable[..., Any]
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Makes a kernel one opaque node of a compiled graph. `shapes` makes empty results from the same arguments.
+
+    Eager code calls the kernel itself, since a registered operator's first call would import the compiler.
+    """
+
+    def register(kernel: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        registered = torch.library.custom_op(f"lmtrain::{name}", kernel, mutates_args=())
+        registered.register_fake(shapes)
+
+        def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            return (registered if torch.compiler.is_compiling() else kernel)(*args, **kwargs)
+
+        return call
+
+    return register
 
 
 def outside_graph(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

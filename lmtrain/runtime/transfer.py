@@ -36,7 +36,9 @@ def paired(tensor: Tensor, host: Tensor) -> Tensor:
 
 
 def host_copy(tensor: Tensor) -> Tensor | None:
-    """The values on the host, if they are there already."""
+    """The values on the host, if they are there already. A graph that is being traced has none."""
+    if torch.compiler.is_compiling():
+        return None
     if tensor.is_cpu:
         return tensor
     host, version = getattr(tensor, _HOST_COPY, (None, None))

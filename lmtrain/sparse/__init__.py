@@ -90,6 +90,8 @@ class Table(nn.Module):
         return self._rows(self.weight, ids)
 
     def _rows(self, matrix: Tensor, ids: Tensor, unique: bool = False) -> Tensor:
+        if torch.compiler.is_compiling():  # only dense tables get here
+            return matrix[ids]
         return _Rows.apply(matrix, ids, self.sparse, unique).view((*ids.shape, *matrix.shape[1:]))
 
     def extra_repr(self) -> str:

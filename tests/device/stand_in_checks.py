@@ -204,7 +204,7 @@ def test_a_tree_step_takes_at_most_40_operators_with_triton(tree, monkeypatch):
     interpret_triton(monkeypatch)
     work = step_work("hsm", 100, 8, tree=tree)
     print(f"hsm, {tree}, Triton: {len(work.operators)} operators, {len(work.views)} views", Counter(work.operators))
-    assert {"walk_paths", "sum_rows", "update_rows"} <= set(work.operators)
+    assert {"score_paths", "sum_paths", "sum_rows", "update_rows"} <= set(work.operators)
     assert len(work.operators) <= 40 and len(work.waits) == 1, work
 
 

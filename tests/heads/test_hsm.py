@@ -6,7 +6,7 @@ import torch
 from toy import gradients, random_head
 
 from lmtrain.heads import build_head
-from lmtrain.heads.kernels import tree_reference
+from lmtrain.heads.kernels import tree_paths
 
 
 def logit(p):
@@ -30,7 +30,7 @@ def test_worked_values(fused):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_fused_kernel_matches_plain_torch_at_uneven_sizes(seed, monkeypatch):
-    monkeypatch.setattr(tree_reference, "_GATHERED_ELEMENTS", 5000)
+    monkeypatch.setattr(tree_paths, "_GATHERED_ELEMENTS", 5000)
     random = np.random.default_rng(seed)
     words, dim, tokens = (int(random.integers(low, high)) for low, high in [(2, 3000), (1, 70), (1, 300)])
     tree = ["huffman", "random", "frequency_classes"][seed % 3]

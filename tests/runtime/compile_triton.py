@@ -1,38 +1,53 @@
-"""Compiles each Triton kernel to machine code, which needs no GPU, and prints its name and target."""
+"""Compiles each Triton kernel to machine code, which needs no GPU, and prints what the code holds, as JSON lines."""
 
+import json
 import re
+import subprocess
+from pathlib import Path
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from lmtrain.heads.kernels.tree_triton import sum_rows, walk_paths
+from lmtrain.heads.kernels.tree_triton import constants, score_paths, sum_paths, sum_rows
 from lmtrain.sparse.adam_triton import update_rows
 
-TYPES = {
-    "*i64": "order step_start step_group step_slot stop error_start row_start row_group touched rows",
-    "i32": "dim count width",
-    "fp32": "grad_scale rate1 rate2 step_size eps shrink",
+TREE_TYPES = {
+    "*i64": "target order",
+    "*i32": "row_start row_node parent slot first_column below",
+    "i32": "tokens words columns rows",
 }
-FIRST = {"first": "*i64"}
+ADAM_TYPES = {"*i64": "rows", "i32": "count width", "fp32": "grad_scale rate1 rate2 step_size eps shrink"}
+FULL, EXACT = constants(512, torch.bfloat16), constants(512, torch.float32)
+TINY = constants(1, torch.float16) | {"tokens": 1, "columns": 1}  # Triton makes a 1 a constant
+ADAM = {"ROWS": 2, "COLUMNS": 512, "HAS_ROWS": True, "HAS_FIRST": True, "ROWWISE": True}
+ADAM_OF_A_VECTOR = dict.fromkeys(ADAM, False) | {"ROWS": 1024, "COLUMNS": 1, "width": 1, "count": 1}
 CASES = [
-    (walk_paths, {"ROOT_BLOCK": 256, "CHILDREN": 8, "COLUMNS": 512, "HAS_EXTRA": False}, FIRST),
-    # Triton makes a 1 a constant.
-    (walk_paths, {"ROOT_BLOCK": 256, "CHILDREN": 16, "COLUMNS": 1, "HAS_EXTRA": True, "dim": 1}, FIRST),
-    (sum_rows, {"TOKENS": 16, "COLUMNS": 256}, FIRST),
-    (update_rows, {"ROWS": 2, "COLUMNS": 512, "HAS_ROWS": True, "HAS_FIRST": True, "ROWWISE": True}, {}),
-    (
-        update_rows,
-        {"ROWS": 1024, "COLUMNS": 1, "HAS_ROWS": False, "HAS_FIRST": False, "ROWWISE": False, "width": 1, "count": 1},
-        {},
-    ),
+    (90, score_paths, FULL | {"HAS_EXTRA": False}),
+    (90, sum_paths, FULL),
+    (90, sum_rows, FULL | {"TOKENS": 64}),
+    (90, score_paths, EXACT | {"HAS_EXTRA": True}),
+    (90, update_rows, ADAM),
+    (80, score_paths, TINY | {"HAS_EXTRA": True}),
+    (80, sum_paths, TINY),
+    (80, sum_rows, TINY | {"TOKENS": 64, "rows": 1}),
+    (80, update_rows, ADAM_OF_A_VECTOR),
 ]
 
-for kernel, constants, special in CASES:
-    types = {name: kind for kind, names in TYPES.items() for name in names.split()}
-    types |= special | dict.fromkeys(constants, "constexpr")
-    source = ASTSource(kernel, {name: types.get(name, "*fp32") for name in kernel.arg_names}, constants)
-    for capability in (80, 90):
-        compiled = triton.compile(source, GPUTarget("cuda", capability, 32))
-        assert compiled.asm["cubin"].startswith(b"\x7fELF")
-        print(compiled.name, re.search(r"\.target (sm_\w+)", compiled.asm["ptx"])[1])
+for capability, kernel, fixed in CASES:
+    listed = ADAM_TYPES if kernel is update_rows else TREE_TYPES
+    types = {name: kind for kind, names in listed.items() for name in names.split()} | dict.fromkeys(fixed, "constexpr")
+    signature = {name: types.get(name, "*fp32") for name in kernel.arg_names}
+    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature.values()) if kind[0] == "*"}
+    compiled = triton.compile(ASTSource(kernel, signature, fixed, aligned), GPUTarget("cuda", capability, 32))
+    Path("kernel.cubin").write_bytes(compiled.asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", "kernel.cubin"], text=True)
+    found = {
+        "kernel": compiled.name,
+        "factor": str(fixed.get("FACTOR")),
+        "mma": sorted(set(re.findall(r"mma\.\S*\.(f32\.\w+\.\w+)", compiled.asm["ptx"]))),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+    }
+    print(json.dumps(found))

@@ -184,6 +184,9 @@ class Features(NamedTuple):
     def of_pairs(self, token: Tensor, unit: Tensor) -> Tensor:
         """In the shape to which `token` and `unit` broadcast."""
         token, unit = torch.broadcast_tensors(token, unit)
+        if not self.sparse and (torch.compiler.is_compiling() or not unit.is_cpu):
+            dtype = torch.promote_types(self.weight.dtype, torch.float32)
+            return self.weight.view(-1)[self.bases[token] + unit[..., None]].sum(-1, dtype=dtype)
         runs = Runs(
             token.flatten(), unit.flatten(), torch.arange(token.numel() + 1, device=token.device), token.numel()
         )
@@ -199,12 +202,12 @@ class Features(NamedTuple):
         runs = self.bases + first, self._starts(width), tokens * width
         return _RunLogits.apply(self.weight, *runs, self.sparse, self.fused).view(tokens, width)
 
-    def of_units(self, units: Tensor) -> Tensor:
-        """[N, U] for the same units [U] of every token."""
+    def of_each(self, units: Tensor) -> Tensor:
+        """[N, U] for each token's own units [N, U], or for the same units [U] of every token."""
         return self.of_pairs(torch.arange(len(self.bases), device=units.device)[:, None], units)
 
     def add_units_gradient(self, dense: Tensor, units: Tensor, grad: Tensor) -> None:
-        """Adds to `dense`, shaped like the table, the gradient of `of_units(units)` for `grad` [N, U]."""
+        """Adds to `dense`, shaped like the table, the gradient of `of_each(units)` for `grad` [N, U]."""
         _add_at(dense, (self.bases[:, None] + units[:, None]).flatten(0, 1), grad.flatten())
 
     def add_range_gradient(self, dense: Tensor, grad: Tensor) -> None:

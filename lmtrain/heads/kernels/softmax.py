@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from lmtrain.heads.kernels.maxent import Features
-from lmtrain.runtime.arithmetic import in_onednn, product
+from lmtrain.runtime.arithmetic import autocast, autocast_dtype, in_onednn, product
 from lmtrain.runtime.limits import first_order
 
 CHUNK_ELEMENTS = 1 << 22  # logits held at once: 16 MB, which stays in a CPU's cache
@@ -77,8 +77,7 @@ def _loss_and_gradients(
     hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor, features: Features | None, scale: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
     """Each token's loss, and the gradients of Σ scale · loss, with three matrix products."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    dtype = autocast_dtype(hidden.device) or hidden.dtype
     loss, grad_hidden = hidden.new_empty(len(hidden)), torch.empty_like(hidden)
     grad_weight = (hidden.new_empty if len(hidden) else hidden.new_zeros)(weight.shape)
     grad_bias = hidden.new_zeros(len(weight))
@@ -121,14 +120,15 @@ class _TokenLosses(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, _: Tensor | None, target: Tensor, features: Any
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, target)
-        ctx.features = features
+        ctx.features, ctx.dtype = features, autocast_dtype(hidden.device)
         return _losses(hidden, weight, bias, target, features)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, target = ctx.saved_tensors
-        return *_loss_and_gradients(hidden, weight, bias, target, ctx.features, scale)[1:], None, None
+        with autocast(hidden.device, ctx.dtype):
+            return *_loss_and_gradients(hidden, weight, bias, target, ctx.features, scale)[1:], None, None
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -139,7 +139,7 @@ class _SummedLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, _: Tensor | None, target: Tensor, features: Any
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, target)
-        ctx.features = features
+        ctx.features, ctx.dtype = features, autocast_dtype(hidden.device)
         loss, *ctx.gradients = _loss_and_gradients(hidden, weight, bias, target, features, None)
         return loss.sum()
 
@@ -148,7 +148,8 @@ class _SummedLoss(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         # The gradients are scaled in place and given away, so a second backward pass finds them anew.
         hidden, weight, bias, target = ctx.saved_tensors
-        gradients = ctx.gradients or _loss_and_gradients(hidden, weight, bias, target, ctx.features, None)[1:]
+        with autocast(hidden.device, ctx.dtype):
+            gradients = ctx.gradients or _loss_and_gradients(hidden, weight, bias, target, ctx.features, None)[1:]
         ctx.gradients = None
         return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None
 

@@ -17,7 +17,7 @@ from torch import distributed as dist
 from lmtrain.heads.kernels import softmax
 from lmtrain.heads.kernels.maxent import Features
 from lmtrain.runtime import ranks
-from lmtrain.runtime.arithmetic import product
+from lmtrain.runtime.arithmetic import autocast, autocast_dtype, product
 from lmtrain.runtime.limits import first_order
 from lmtrain.sparse import OutputTable
 from lmtrain.sparse.exchange import all_counts
@@ -70,7 +70,7 @@ class _Gathered(NamedTuple):
             for rows in row_blocks:
                 logits = softmax.logits(self.hidden[tokens], weight, bias, rows)
                 if self.features is not None:
-                    logits += self.features.take(tokens).of_units(self.words[rows])
+                    logits += self.features.take(tokens).of_each(self.words[rows])
                 yield tokens, rows, logits
 
     def is_target(self, tokens: slice, rows: slice) -> Tensor:
@@ -93,7 +93,7 @@ class _ShardedLosses(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, _: Tensor | None, target: Tensor, features: Any
     ) -> Tensor:
-        batch, device = _gather(hidden, weight, target, features), hidden.device.type
+        batch = _gather(hidden, weight, target, features)
         log_z, taken = hidden.new_full(batch.target.shape, -torch.inf), hidden.new_zeros(len(batch.target))
         for tokens, rows, logits in batch.blocks(weight, bias):
             column = batch.target[tokens, None] // len(batch.counts) - rows.start
@@ -106,7 +106,7 @@ class _ShardedLosses(torch.autograd.Function):
             parts = ranks.all_gather(torch.stack([log_z, taken]))
             log_z, taken = parts[:, 0].logsumexp(0), parts[:, 1].sum(0)
         ctx.save_for_backward(weight, bias, log_z)
-        ctx.batch, ctx.autocast = batch, (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+        ctx.batch, ctx.dtype = batch, autocast_dtype(hidden.device)
         return (log_z - taken)[batch.own]
 
     @staticmethod
@@ -119,7 +119,7 @@ class _ShardedLosses(torch.autograd.Function):
         scale, grad_hidden = ranks.all_gather_rows(scale, batch.counts), torch.zeros_like(hidden)
         grad_weight, grad_bias = hidden.new_zeros(weight.shape), hidden.new_zeros(bias.shape)
         grad_features = None if features is None else hidden.new_zeros(features.weight.shape)
-        with torch.autocast(*ctx.autocast):
+        with autocast(hidden.device, ctx.dtype):
             for tokens, rows, errors in batch.blocks(weight, bias):
                 errors.sub_(log_z[tokens, None]).exp_().add_(batch.is_target(tokens, rows), alpha=-1)
                 errors *= scale[tokens, None]

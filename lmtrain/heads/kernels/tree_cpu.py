@@ -15,13 +15,14 @@ from numba import prange
 from torch import Tensor
 
 from lmtrain.heads.kernels.maxent import Runs
-from lmtrain.heads.kernels.tree_plan import Plan
+from lmtrain.heads.kernels.tree_plan import Plan, make_plan
 from lmtrain.runtime import jit
 from lmtrain.runtime.arithmetic import product
 from lmtrain.runtime.jit import add_scaled, add_scaled4, dot4, row_logits
-from lmtrain.runtime.limits import first_order
+from lmtrain.runtime.limits import first_order, operator
 from lmtrain.sparse import buffers
 from lmtrain.sparse.gradients import row_gradient
+from lmtrain.stats.trees import Layout
 
 _BLAS_ROOT_WIDTH = 32
 _CHUNK = 16  # threads take turns at this many tokens or groups, since frequent words' paths are short
@@ -221,6 +222,44 @@ def _scale_runs(
             out[j] = source[j] * factor
 
 
+def _root_in_blas(plan: Plan) -> int:
+    """The root's rows, if there are enough for a matrix product."""
+    return int(plan.row_start[1]) if plan.row_start[1] >= _BLAS_ROOT_WIDTH else 0
+
+
+def _losses(hidden: Tensor, weight: Tensor, bias: Tensor, extra: Tensor, plan: Plan, train: bool) -> tuple[Tensor, ...]:
+    """(the losses, the errors, the gradient of each token's own loss by its hidden state)."""
+    errors, loss = buffers.empty(plan.logits), hidden.new_empty(len(hidden))
+    unscaled = buffers.empty(len(hidden), hidden.shape[1] if train else 0)
+    if root := _root_in_blas(plan):
+        errors[: len(hidden) * root] = product(hidden, weight[:root].T).view(-1)
+    arrays = map(jit.array, (hidden, weight, bias, extra, errors, loss, unscaled))
+    _forward(plan, root > 0, *arrays, jit.threads())  # type: ignore[call-arg, arg-type]
+    return loss, errors, unscaled
+
+
+def _gradients(
+    hidden: Tensor, weight: Tensor, errors: Tensor, unscaled: Tensor, scale: Tensor, plan: Plan, sparse: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Of the hidden states, the weights and the biases."""
+    rows = torch.from_numpy(plan.rows)
+    grad_rows, grad_bias = buffers.empty(len(rows), hidden.shape[1]), hidden.new_empty(len(rows))
+    grad_hidden = torch.mul(unscaled, scale[:, None], out=buffers.empty(*hidden.shape))
+    if root := _root_in_blas(plan):
+        root_errors = buffers.empty(len(hidden), root)
+        torch.mul(errors[: root_errors.numel()].view(-1, root), scale[:, None], out=root_errors)
+        grad_hidden += product(root_errors, weight[:root])
+        grad_rows[:root] = product(root_errors.T, hidden)
+        torch.sum(root_errors, 0, out=grad_bias[:root])
+    arrays = map(jit.array, (hidden, errors, scale, grad_rows, grad_bias))
+    _backward(plan, int(root > 0), *arrays, jit.threads())  # type: ignore[call-arg, arg-type]
+    return (
+        grad_hidden,
+        row_gradient(rows, grad_rows, weight.shape, unique=True, sparse=sparse),
+        row_gradient(rows.clone(), grad_bias, weight.shape[:1], unique=True, sparse=sparse),
+    )
+
+
 class _TreeLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -235,42 +274,20 @@ class _TreeLoss(torch.autograd.Function):
         train: bool,
     ) -> Tensor:
         """`extra` is empty, or is added to the logits that `runs` name."""
-        errors, loss = buffers.empty(plan.logits), hidden.new_empty(len(hidden))
-        grad_hidden = buffers.empty(len(hidden), hidden.shape[1] if train else 0)
-        root = int(plan.row_start[1]) if plan.row_start[1] >= _BLAS_ROOT_WIDTH else 0
-        if root:
-            errors[: len(hidden) * root] = product(hidden, weight[:root].T).view(-1)
-        arrays = map(jit.array, (hidden, weight, bias, extra, errors, loss, grad_hidden))
-        _forward(plan, root > 0, *arrays, jit.threads())  # type: ignore[call-arg, arg-type]
-        ctx.save_for_backward(hidden, weight, errors, grad_hidden)
-        ctx.plan, ctx.runs, ctx.root, ctx.sparse = plan, runs, root, sparse
+        loss, errors, unscaled = _losses(hidden, weight, bias, extra, plan, train)
+        ctx.save_for_backward(hidden, weight, errors, unscaled)
+        ctx.plan, ctx.runs, ctx.sparse = plan, runs, sparse
         return loss
 
     @staticmethod
     @first_order
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, errors, unscaled = ctx.saved_tensors
-        rows, root, grad_extra = torch.from_numpy(ctx.plan.rows), ctx.root, None
-        grad_rows, grad_bias = buffers.empty(len(rows), hidden.shape[1]), hidden.new_empty(len(rows))
-        grad_hidden = torch.mul(unscaled, scale[:, None], out=buffers.empty(*hidden.shape))
-        if root:
-            root_errors = buffers.empty(len(hidden), root)
-            torch.mul(errors[: root_errors.numel()].view(-1, root), scale[:, None], out=root_errors)
-            grad_hidden += product(root_errors, weight[:root])
-            grad_rows[:root] = product(root_errors.T, hidden)
-            torch.sum(root_errors, 0, out=grad_bias[:root])
-        arrays = map(jit.array, (hidden, errors, scale, grad_rows, grad_bias))
-        _backward(ctx.plan, int(root > 0), *arrays, jit.threads())  # type: ignore[call-arg, arg-type]
+        grad_extra = None
         if ctx.runs is not None:
             grad_extra = buffers.empty(len(errors))
             _scale_runs(*map(jit.array, (errors, scale, ctx.runs.token, ctx.runs.start, grad_extra)))
-        return (
-            grad_hidden,
-            row_gradient(rows, grad_rows, weight.shape, unique=True, sparse=ctx.sparse),
-            row_gradient(rows.clone(), grad_bias, weight.shape[:1], unique=True, sparse=ctx.sparse),
-            grad_extra,
-            *[None] * 4,
-        )
+        return *_gradients(hidden, weight, errors, unscaled, scale, ctx.plan, ctx.sparse), grad_extra, *[None] * 4
 
 
 def tree_loss(
@@ -278,3 +295,40 @@ def tree_loss(
 ) -> Tensor:
     """-log P(target) [N] for float32 `hidden` [N, d]."""
     return _TreeLoss.apply(hidden.contiguous(), weight, bias, extra, runs, plan, sparse, torch.is_grad_enabled())
+
+
+def _plan_of(target: Tensor, layout: list[Tensor]) -> Plan:
+    return make_plan(Layout(*map(jit.array, layout)), jit.array(target), len(target))
+
+
+@operator("tree_cpu", shapes=lambda hidden, *_: hidden.new_empty(hidden.shape[0]))
+def _opaque_losses(hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor, layout: list[Tensor]) -> Tensor:
+    return _losses(hidden, weight, bias, hidden.new_empty(0), _plan_of(target, layout), train=False)[0]
+
+
+@operator("tree_cpu_gradients", shapes=lambda *inputs: tuple(each.new_empty(each.shape) for each in inputs[:3]))
+def _opaque_gradients(
+    hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor, layout: list[Tensor], scale: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    plan = _plan_of(target, layout)
+    _, errors, unscaled = _losses(hidden, weight, bias, hidden.new_empty(0), plan, train=True)
+    return _gradients(hidden, weight, errors, unscaled, scale, plan, sparse=False)
+
+
+class _LossInGraph(torch.autograd.Function):
+    """A graph can't hold a plan, whose size depends on the targets, so the backward pass walks the paths again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor, layout: list[Tensor]) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias, target, *layout)
+        return _opaque_losses(hidden, weight, bias, target, layout)
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, target, *layout = ctx.saved_tensors
+        return *_opaque_gradients(hidden, weight, bias, target, layout, scale), None, None
+
+
+def tree_loss_in_graph(hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor, layout: list[Tensor]) -> Tensor:
+    """`tree_loss` for `torch.compile`, with dense gradients."""
+    return _LossInGraph.apply(hidden.contiguous(), weight, bias, target, layout)

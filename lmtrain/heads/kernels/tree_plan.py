@@ -1,4 +1,4 @@
-"""A batch's decisions in a tree, grouped by node, for the fused losses.
+"""A batch's decisions in a tree, grouped by node, for the CPU's loss and for finding the rows that it touches.
 
 Tokens are sorted by their word's place among the leaves. The tokens that pass through a node are then
 one contiguous *group*, and the touched rows come out unique and in order, with no further sorting.
@@ -7,12 +7,12 @@ one contiguous *group*, and the touched rows come out unique and in order, with 
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lmtrain.heads.kernels.maxent import Features, Runs
 from lmtrain.runtime import jit
 from lmtrain.runtime.errors import InputError
-from lmtrain.runtime.transfer import upload_arrays
 from lmtrain.stats.trees import Layout
 
 _AHEAD = 8  # tokens. A large tree's arrays don't stay in cache
@@ -97,7 +97,7 @@ def feature_logits(plan: Plan, features: Features | None, hidden: Tensor) -> tup
     """What the max-ent features add to every logit, in the order of the errors, and the runs that they form."""
     if features is None:
         return hidden[:0, 0].detach(), None
-    token, row, start = upload_arrays(logit_runs(plan), hidden.device)
+    token, row, start = map(torch.from_numpy, logit_runs(plan))
     runs = Runs(token, row, start, plan.logits)
     return features.of_runs(runs), runs
 

@@ -1,7 +1,7 @@
-"""Hierarchical softmax in plain torch: the reference for the CPU kernels, and the path on other devices.
+"""Whole distributions, search and sampling in a tree, in plain torch.
 
-Everything is ragged. A token expands to its decisions and a decision to its node's rows, so no work is
-spent on padding, and no Python loop runs over tokens, nodes or classes.
+They are the reference for the CPU's search kernels, and the path on other devices. Everything is ragged: a decision
+expands to its node's rows, so no work is spent on padding, and no Python loop runs over tokens, nodes or classes.
 """
 
 from collections.abc import Callable
@@ -12,66 +12,22 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
-from lmtrain.heads.kernels.maxent import Features, Runs
-from lmtrain.heads.kernels.tree_plan import Plan, logit_runs
-from lmtrain.runtime import jit
-from lmtrain.runtime.transfer import upload_arrays
+from lmtrain.heads.kernels.maxent import Features
 from lmtrain.sparse.gradients import sum_by
 from lmtrain.stats.trees import Layout
 
 _GATHERED_ELEMENTS = 1 << 25
 
 
-def ragged(sizes: Tensor, total: int | None = None) -> tuple[Tensor, Tensor]:
-    """For runs of these sizes laid end to end: each element's run, and its place within the run.
-
-    Without their `total`, this waits for the device.
-    """
-    run = torch.repeat_interleave(sizes, output_size=total)
+def ragged(sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """For runs of these sizes laid end to end: each element's run, and its place within the run."""
+    run = torch.repeat_interleave(sizes)
     return run, torch.arange(len(run), device=sizes.device) - (sizes.cumsum(0) - sizes)[run]
 
 
-class Decisions(NamedTuple):
-    """For N tokens, D decisions: all N at the root, then the rest. They touch R rows."""
-
-    runs: Runs  # each decision's token, first row in the table, and offset among the logits
-    slot: Tensor  # [D] the child taken
-    place: Tensor  # [D] of the first row, in `rows`
-    rows: Tensor  # [R] unique and sorted, so the root's come first
-
-
-def lay_out(token: Tensor, node: Tensor, slot: Tensor, row_start: Tensor) -> Decisions:
-    """In plain torch, which on a GPU would make the host wait."""
-    first_row, nodes = row_start[node], node.unique()
-    start = F.pad((row_start[node + 1] - first_row).cumsum(0), (1, 0))
-    owner, column = ragged(row_start[nodes + 1] - row_start[nodes])
-    rows = row_start[nodes[owner]] + column
-    return Decisions(Runs(token, first_row, start, int(start[-1])), slot, torch.searchsorted(rows, first_row), rows)
-
-
-def from_plan(plan: Plan, device: torch.device) -> Decisions:
-    """Laid out on the host, and sent in one copy."""
-    token, row, start, *rest = upload_arrays([*logit_runs(plan), *_slots_and_places(plan), plan.rows], device)
-    return Decisions(Runs(token, row, start, plan.logits), *rest)
-
-
-@jit.compiled
-def _slots_and_places(plan: Plan) -> tuple[np.ndarray, np.ndarray]:
-    """In the order of `logit_runs`."""
-    run_stop = np.cumsum(plan.stop - plan.first)
-    slot, place = np.empty_like(plan.step_slot), np.empty_like(plan.step_slot)
-    for i in range(len(plan.order)):
-        for step in range(plan.step_start[i], plan.step_start[i + 1]):
-            group = plan.step_group[step]
-            run = run_stop[group] - plan.stop[group] + i if group else plan.order[i]
-            slot[run], place[run] = plan.step_slot[step], plan.row_start[group]
-    return slot, place
-
-
 class Scorer(NamedTuple):
-    lookup: Callable[[Tensor], tuple[Tensor, Tensor]]  # unique sorted row ids -> (weights, biases), differentiably
+    lookup: Callable[[Tensor], tuple[Tensor, Tensor]]  # unique sorted row ids -> (weights, biases)
     features: Features | None
 
 
@@ -83,17 +39,11 @@ def _run_log_softmax(logits: Tensor, run: Tensor, runs: int) -> Tensor:
     return shifted - sum_by(shifted.exp(), run, runs).log()[run]
 
 
-def _gathered_dots(hidden: Tensor, weights: Tensor, token: Tensor, row: Tensor) -> Tensor:
-    return (F.embedding(token, hidden) * F.embedding(row, weights)).sum(1)
-
-
 def _pair_dots(hidden: Tensor, weights: Tensor, token: Tensor, row: Tensor) -> Tensor:
     """hidden[token] · weights[row], in bounded memory."""
     pairs = (_GATHERED_ELEMENTS if hidden.is_cpu else 8 * _GATHERED_ELEMENTS) // hidden.shape[1]
-    chunks = list(zip(token.split(pairs), row.split(pairs), strict=True))
-    if len(chunks) > 1 and torch.is_grad_enabled():  # gather again in the backward pass
-        return torch.cat([checkpoint(_gathered_dots, hidden, weights, *part, use_reentrant=False) for part in chunks])
-    return torch.cat([_gathered_dots(hidden, weights, *part) for part in chunks])
+    chunks = zip(token.split(pairs), row.split(pairs), strict=True)
+    return torch.cat([(hidden[tokens] * weights[rows]).sum(1) for tokens, rows in chunks])
 
 
 class TorchTree:
@@ -102,25 +52,13 @@ class TorchTree:
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self.layout, self.device = layout, device
         self.words = len(layout.leaf_rank)
-        self.parent, self.slot, self.depth, _, self.child_start, self.children, self.row_start = map(self._put, layout)
+        self.parent, self.slot, _, _, self.child_start, self.children, self.row_start = map(self._put, layout)
         self.arity = self.child_start.diff()
         self.root_arity, self.root_rows = int(layout.child_start[1]), int(layout.row_start[1])
 
     @torch.inference_mode(False)  # these tensors outlive the call, and may be used in training later
     def _put(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device, torch.int64)
-
-    @cached_property
-    def _paths(self) -> tuple[Tensor, Tensor]:
-        """(offsets [V], vertices): each word's path from below the root down to the word."""
-        stops = np.cumsum(self.layout.depth[: self.words], dtype=np.int64)
-        path = np.empty(stops[-1], np.int32)
-        vertex, place = np.arange(self.words), stops - 1
-        while len(vertex):
-            path[place] = vertex
-            above = self.layout.parent[vertex]
-            vertex, place = above[above > 0] + self.words, place[above > 0] - 1
-        return self._put(stops - self.layout.depth[: self.words]), torch.from_numpy(path).to(self.device)
 
     @cached_property
     def _levels(self) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
@@ -155,30 +93,6 @@ class TorchTree:
             logits = logits + scorer.features.of_pairs(token[decision[has_row]], rows[row])
         logits = hidden.new_zeros(len(decision)).index_copy(0, has_row, logits)
         return _run_log_softmax(logits, decision, len(node)), decision, slot
-
-    def decisions(self, target: Tensor) -> Decisions:
-        offsets, paths = self._paths
-        top, (token, place) = offsets[target], ragged(self.depth[target] - 1)
-        vertex = paths[torch.cat([top, top[token] + place + 1])]
-        token = torch.cat([torch.arange(len(target), device=self.device), token])
-        return lay_out(token, self.parent[vertex], self.slot[vertex], self.row_start)
-
-    def log_prob(self, hidden: Tensor, plan: Decisions, scorer: Scorer) -> Tensor:
-        tokens, root = len(hidden), self.root_rows
-        (weights, biases), width = scorer.lookup(plan.rows), plan.runs.start.diff()
-        decision, column = ragged(width, plan.runs.logits)
-        below = slice(tokens * root, None)
-        row = plan.place[decision[below]] + column[below]
-        logits = _pair_dots(hidden, weights, plan.runs.token[decision[below]], row) + biases[row]
-        logits = torch.cat([F.linear(hidden, weights[:root], biases[:root]).flatten(), logits])
-        if scorer.features is not None:
-            logits = logits + scorer.features.of_runs(plan.runs)
-        # A sigmoid is a softmax whose second logit is zero.
-        implied = logits.new_zeros(len(width)).masked_fill(width > 1, -torch.inf)
-        top = implied.scatter_reduce(0, decision, logits.detach(), "amax")
-        total = sum_by((logits - top[decision]).exp(), decision, len(width)) + (implied - top).exp()
-        taken = logits[plan.runs.start[:-1] + plan.slot * (width > 1)].masked_fill(plan.slot >= width, 0)
-        return sum_by(taken - top - total.log(), plan.runs.token, tokens)
 
     def edge_log_probs(self, logits: Tensor) -> Tensor:
         """[V + nodes - 1, N], in the order of `children`, from every row's logits [N, rows]."""

@@ -1,202 +1,272 @@
-"""The fused GPU loss of a hierarchical softmax, in Triton. It has the two passes of the CPU kernel.
+"""The loss of a hierarchical softmax on tensor cores, in Triton. No grid or shape depends on the targets.
 
-One program for each token walks its path, and leaves the loss, the hidden state's gradient and each logit's error.
-One program for each touched row then sums that row's gradient, so there are no atomics and results repeat.
-The root sees every token, so its products are matrix multiplications. The host makes the plan, as for the CPU
-kernel, and sends it in one copy.
+Tokens are sorted by their word's place among the leaves, so that those below a node are neighbours. A program takes
+16 of them and climbs from their words to the root. A tile is one `tl.dot` of their hidden states with 16 rows of one
+node. The forward pass leaves each logit's *error*, its probability minus the one-hot target. A second climb gives the
+hidden states' gradient, and a program for each 16 rows sums theirs. Nothing is atomic, so results repeat.
+
+Under autocast the factors of a tile have 16 bits. Sums, softmaxes and sigmoids are always float32.
 """
 
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional as F
 
-from lmtrain.heads.kernels.maxent import Runs
-from lmtrain.heads.kernels.tree_plan import Plan
-from lmtrain.runtime.limits import first_order
-from lmtrain.runtime.transfer import upload_arrays
-from lmtrain.sparse.gradients import row_gradient
+from lmtrain.heads.kernels.tree_paths import NodeRows, Paths
+from lmtrain.runtime.limits import first_order, operator
 
-_TILE = 4096  # elements of a matrix that a program holds at once
-_ROW_TOKENS, _ROW_COLUMNS = 16, 256
-_ROOT_BLOCK = 256
+TILE = tl.constexpr(16)  # the least size of `tl.dot`
+_SUMMED_TOKENS = 64
+_FACTORS = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
 @triton.jit
-def _child_logits(
-    h: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    extra: tl.tensor,
-    child: tl.tensor,
-    width: tl.tensor,
-    dim: tl.tensor,
-    COLUMNS: tl.constexpr,
-    HAS_EXTRA: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """(logits, rows) of some children of a node, from pointers to its first child's. Past `width`, -inf and 0."""
-    column, present = tl.arange(0, COLUMNS), child < width
-    rows = tl.load(weight + child[:, None] * dim + column[None, :], present[:, None] & (column < dim)[None, :], 0.0)
-    logits = tl.sum(rows * h[None, :], 1) + tl.load(bias + child, present, 0.0)
-    if HAS_EXTRA:
-        logits += tl.load(extra + child, present, 0.0)
-    return tl.where(present, logits, -float("inf")), rows
+def _load_rows(matrix: tl.tensor, row: tl.tensor, wanted: tl.tensor, column: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """Zeros stand for the rows that aren't wanted, and for columns past the end."""
+    inside = wanted[:, None] & (column < DIM)[None, :]
+    return tl.load(matrix + row.to(tl.int64)[:, None] * DIM + column[None, :], inside, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _root_logits(
-    products: tl.tensor, extra: tl.tensor, child: tl.tensor, width: tl.tensor, HAS_EXTRA: tl.constexpr
-) -> tl.tensor:
-    logits = tl.load(products + child, child < width, -float("inf"))
-    if HAS_EXTRA:
-        logits += tl.load(extra + child, child < width, 0.0)
-    return logits
+def _add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
+    return tl.dot(a.to(FACTOR), b.to(FACTOR), total, input_precision="ieee")
 
 
 @triton.jit
-def _decide_root(
-    products: tl.tensor,
-    extra: tl.tensor,
-    errors: tl.tensor,
-    width: tl.tensor,
-    slot: tl.tensor,
-    BLOCK: tl.constexpr,
-    HAS_EXTRA: tl.constexpr,
-) -> tl.tensor:
-    """One token's loss at the root, from pointers to its first child. A sigmoid is a softmax with a second logit 0."""
-    top, total = tl.where(width == 1, 0.0, -float("inf")), tl.where(width == 1, 1.0, 0.0)
-    taken, done = tl.zeros([], tl.float32), tl.zeros([], tl.int64)
-    while done < width:
-        child = done + tl.arange(0, BLOCK)
-        logits = _root_logits(products, extra, child, width, HAS_EXTRA)
-        higher = tl.maximum(top, tl.max(logits, 0))
-        total = total * tl.exp(top - higher) + tl.sum(tl.exp(logits - higher), 0)
-        taken += tl.sum(tl.where((child == slot) & (child < width), logits, 0.0), 0)
-        top, done = higher, done + BLOCK
-    done = tl.zeros([], tl.int64)
-    while done < width:
-        child = done + tl.arange(0, BLOCK)
-        probs = tl.exp(_root_logits(products, extra, child, width, HAS_EXTRA) - top) / total
-        tl.store(errors + child, probs - tl.where(child == slot, 1.0, 0.0), child < width)
-        done += BLOCK
-    return tl.log(total) + (top - taken)
+def _next_decisions(node: tl.tensor, row_start: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """(the tokens that climb next, their nodes' first rows, those nodes' width). Past the root, `node` is -1.
+
+    All tokens at binary nodes go together. Otherwise those at the last node in preorder go, which no other can reach.
+    """
+    first_row = tl.load(row_start + node, node >= 0, 0)
+    width = tl.load(row_start + node + 1, node >= 0, 0) - first_row
+    climbs = tl.where(tl.sum((width == 1).to(tl.int32), 0) > 0, width == 1, node == tl.max(node, 0))
+    return climbs, tl.where(climbs, first_row, 0), tl.max(tl.where(climbs, width, 0), 0)
 
 
 @triton.jit
-def walk_paths(
+def score_paths(
     hidden: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
-    extra: tl.tensor,
-    root_products: tl.tensor,
-    order: tl.tensor,
-    step_start: tl.tensor,
-    step_group: tl.tensor,
-    step_slot: tl.tensor,
-    first: tl.tensor,
-    error_start: tl.tensor,
     row_start: tl.tensor,
-    touched: tl.tensor,
+    parent: tl.tensor,
+    slot: tl.tensor,
+    first_column: tl.tensor,
+    target: tl.tensor,
+    order: tl.tensor,
+    logits: tl.tensor,
     errors: tl.tensor,
     losses: tl.tensor,
-    grad_hidden: tl.tensor,
-    dim: tl.tensor,
-    ROOT_BLOCK: tl.constexpr,
-    CHILDREN: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    tokens: tl.tensor,
+    words: tl.tensor,
+    columns: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    FACTOR: tl.constexpr,
     HAS_EXTRA: tl.constexpr,
 ) -> None:
-    i, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
-    token, step, stop = tl.load(order + i), tl.load(step_start + i), tl.load(step_start + i + 1)
-    h, dh = tl.load(hidden + token * dim + column, column < dim, 0.0), tl.zeros([COLUMNS], tl.float32)
-    root = tl.load(row_start + 1)
-    at = token * root
-    loss = _decide_root(
-        root_products + at, extra + at, errors + at, root, tl.load(step_slot + step), ROOT_BLOCK, HAS_EXTRA
-    )
-    step += 1
-    while step < stop:
-        group, slot = tl.load(step_group + step), tl.load(step_slot + step)
-        place = tl.load(row_start + group)
-        row, width = tl.load(touched + place), tl.load(row_start + group + 1) - place
-        start = tl.load(error_start + group) + (i - tl.load(first + group)) * width
+    """With `HAS_EXTRA`, `logits` holds what is to be added to them."""
+    place = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    token = tl.load(order + place, place < tokens, 0)
+    vertex = tl.load(target + token).to(tl.int32)
+    node = tl.load(parent + vertex, place < tokens, -1)
+    loss = tl.zeros([TILE], tl.float32)
+    while tl.max(node, 0) >= 0:
+        climbs, first_row, width = _next_decisions(node, row_start)
+        taken = tl.load(slot + vertex)
+        start = token * columns + tl.load(first_column + node, climbs, 0)
         if width == 1:
-            vector = tl.load(weight + row * dim + column, column < dim, 0.0)
-            logit = tl.sum(vector * h, 0) + tl.load(bias + row)
+            logit = tl.load(bias + first_row).to(tl.float32)
             if HAS_EXTRA:
-                logit += tl.load(extra + start)
-            sign = (1 - 2 * slot).to(tl.float32)
-            small = tl.exp(-tl.abs(logit))
-            error = -sign * tl.where(sign * logit > 0, small, 1.0) / (1 + small)
-            loss += tl.log(1 + small) + tl.where(sign * logit > 0, 0.0, -sign * logit)
-            dh += error * vector
-            tl.store(errors + start, error)
+                logit += tl.load(logits + start, climbs, 0.0)
+            for offset in range(0, DIM, BLOCK):
+                column = offset + tl.arange(0, BLOCK)
+                states = _load_rows(hidden, token, climbs, column, DIM)
+                logit += tl.sum(states * _load_rows(weight, first_row, climbs, column, DIM), 1)
+            sign = (1 - 2 * taken).to(tl.float32)
+            is_right, small = sign * logit > 0, tl.exp(-tl.abs(logit))
+            tl.store(errors + start, -sign * tl.where(is_right, small, 1.0) / (1 + small), climbs)
+            cost = tl.log(1 + small) + tl.where(is_right, 0.0, -sign * logit)
         else:
-            # A running log-sum-exp, then the logits again: by then their rows are in cache.
-            top, total, done = tl.full([], -float("inf"), tl.float32), tl.zeros([], tl.float32), tl.zeros([], tl.int64)
+            top, total = tl.full([TILE], -float("inf"), tl.float32), tl.zeros([TILE], tl.float32)
+            chosen, done = tl.zeros([TILE], tl.float32), 0
             while done < width:
-                child = done + tl.arange(0, CHILDREN)
-                logits, rows = _child_logits(
-                    h, weight + row * dim, bias + row, extra + start, child, width, dim, COLUMNS, HAS_EXTRA
-                )
-                higher = tl.maximum(top, tl.max(logits, 0))
-                total = total * tl.exp(top - higher) + tl.sum(tl.exp(logits - higher), 0)
-                top, done = higher, done + CHILDREN
-            done = tl.zeros([], tl.int64)
+                child = done + tl.arange(0, TILE)
+                row, inside = tl.max(first_row, 0) + child, climbs[:, None] & (child < width)[None, :]
+                tile = tl.zeros([TILE, TILE], tl.float32)
+                for offset in range(0, DIM, BLOCK):
+                    column = offset + tl.arange(0, BLOCK)
+                    states = _load_rows(hidden, token, climbs, column, DIM)
+                    rows = _load_rows(weight, row, child < width, column, DIM)
+                    tile = _add_product(tile, states, tl.trans(rows), FACTOR)
+                tile += tl.load(bias + row, child < width, -float("inf")).to(tl.float32)[None, :]
+                if HAS_EXTRA:
+                    tile += tl.load(logits + start[:, None] + child[None, :], inside, 0.0)
+                    tl.debug_barrier()  # several threads may read the value that one of them writes
+                tl.store(logits + start[:, None] + child[None, :], tile, inside)
+                higher = tl.maximum(top, tl.max(tile, 1))
+                total = total * tl.exp(top - higher) + tl.sum(tl.exp(tile - higher[:, None]), 1)
+                chosen += tl.sum(tl.where(inside & (child[None, :] == taken[:, None]), tile, 0.0), 1)
+                top, done = higher, done + TILE
+            tl.debug_barrier()
+            done = 0
             while done < width:
-                child = done + tl.arange(0, CHILDREN)
-                logits, rows = _child_logits(
-                    h, weight + row * dim, bias + row, extra + start, child, width, dim, COLUMNS, HAS_EXTRA
-                )
-                child_errors = tl.exp(logits - top) / total - tl.where(child == slot, 1.0, 0.0)
-                loss += tl.sum(tl.where(child == slot, tl.log(total) + (top - logits), 0.0), 0)
-                dh += tl.sum(child_errors[:, None] * rows, 0)
-                tl.store(errors + start + child, child_errors, child < width)
-                done += CHILDREN
-        step += 1
-    tl.store(losses + token, loss)
-    tl.store(grad_hidden + token * dim + column, dh, column < dim)
+                child = done + tl.arange(0, TILE)
+                cell, inside = start[:, None] + child[None, :], climbs[:, None] & (child < width)[None, :]
+                probs = tl.exp(tl.load(logits + cell, inside, -float("inf")) - top[:, None]) / total[:, None]
+                tl.store(errors + cell, probs - tl.where(child[None, :] == taken[:, None], 1.0, 0.0), inside)
+                done += TILE
+            cost = tl.log(total) + (top - chosen)
+        loss += tl.where(climbs, cost, 0.0)
+        vertex = tl.where(climbs, words + node, vertex)
+        node = tl.load(parent + vertex, place < tokens, -1)
+    tl.store(losses + token, loss, place < tokens)
+
+
+@triton.jit
+def sum_paths(
+    weight: tl.tensor,
+    row_start: tl.tensor,
+    parent: tl.tensor,
+    first_column: tl.tensor,
+    target: tl.tensor,
+    order: tl.tensor,
+    errors: tl.tensor,
+    scale: tl.tensor,
+    grad_hidden: tl.tensor,
+    tokens: tl.tensor,
+    words: tl.tensor,
+    columns: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    FACTOR: tl.constexpr,
+) -> None:
+    """A token's gradient is the sum of the rows on its path, each times its error."""
+    place, column = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.load(order + place, place < tokens, 0)
+    node = tl.load(parent + tl.load(target + token), place < tokens, -1)
+    total = tl.zeros([TILE, BLOCK], tl.float32)
+    while tl.max(node, 0) >= 0:
+        climbs, first_row, width = _next_decisions(node, row_start)
+        start = token * columns + tl.load(first_column + node, climbs, 0)
+        if width == 1:
+            total += tl.load(errors + start, climbs, 0.0)[:, None] * _load_rows(weight, first_row, climbs, column, DIM)
+        else:
+            done = 0
+            while done < width:
+                child = done + tl.arange(0, TILE)
+                inside = climbs[:, None] & (child < width)[None, :]
+                tile = tl.load(errors + start[:, None] + child[None, :], inside, 0.0)
+                rows = _load_rows(weight, tl.max(first_row, 0) + child, child < width, column, DIM)
+                total = _add_product(total, tile, rows, FACTOR)
+                done += TILE
+        node = tl.where(climbs, tl.load(parent + words + node, climbs, -1), node)
+    inside = (place < tokens)[:, None] & (column < DIM)[None, :]
+    tl.store(grad_hidden + token[:, None] * DIM + column[None, :], total * tl.load(scale + token)[:, None], inside)
 
 
 @triton.jit
 def sum_rows(
     hidden: tl.tensor,
+    row_start: tl.tensor,
+    row_node: tl.tensor,
+    first_column: tl.tensor,
+    below: tl.tensor,
+    order: tl.tensor,
     errors: tl.tensor,
     scale: tl.tensor,
-    order: tl.tensor,
-    first: tl.tensor,
-    stop: tl.tensor,
-    error_start: tl.tensor,
-    row_start: tl.tensor,
-    row_group: tl.tensor,
-    grad_rows: tl.tensor,
+    grad_weight: tl.tensor,
     grad_bias: tl.tensor,
-    dim: tl.tensor,
+    rows: tl.tensor,
+    tokens: tl.tensor,
+    columns: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    FACTOR: tl.constexpr,
     TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr,
 ) -> None:
-    row, column = tl.load(row_start + 1) + tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    group = tl.load(row_group + row)
-    done, end, place = tl.load(first + group), tl.load(stop + group), tl.load(row_start + group)
-    width = tl.load(row_start + group + 1) - place
-    origin = tl.load(error_start + group) + (row - place) - done * width  # of sorted token 0, were it in the group
-    total, bias_total = tl.zeros([TOKENS, COLUMNS], tl.float32), tl.zeros([TOKENS], tl.float32)
+    """A row's gradient sums the hidden states of the tokens `below` its node, each times its error.
+
+    Rows are in preorder, so the tokens of 16 neighbours form one range, whichever nodes own them.
+    """
+    row, column = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    node = tl.load(row_node + row, row < rows, 0)
+    first, stop = tl.load(below + 2 * node), tl.load(below + 2 * node + 1, row < rows, 0)
+    own_column = tl.load(first_column + node) + row - tl.load(row_start + node)
+    done, end = tl.min(tl.where(first < stop, first, tokens), 0), tl.max(tl.where(first < stop, stop, 0), 0)
+    total, bias_total = tl.zeros([TILE, BLOCK], tl.float32), tl.zeros([TILE], tl.float32)
     while done < end:
-        i = done + tl.arange(0, TOKENS)
-        present = i < end
-        token = tl.load(order + i, present, 0)
-        error = tl.load(errors + (origin + i * width), present, 0.0) * tl.load(scale + token, present, 0.0)
-        h = tl.load(hidden + token[:, None] * dim + column[None, :], present[:, None] & (column < dim)[None, :], 0.0)
-        total += error[:, None] * h
-        bias_total += error
+        place = done + tl.arange(0, TOKENS)
+        token = tl.load(order + place, place < end, 0)
+        inside = (first[:, None] <= place[None, :]) & (place[None, :] < stop[:, None])
+        tile = tl.load(errors + token[None, :] * columns + own_column[:, None], inside, 0.0)
+        tile *= tl.load(scale + token, place < end, 0.0)[None, :]
+        total = _add_product(total, tile, _load_rows(hidden, token, place < end, column, DIM), FACTOR)
+        bias_total += tl.sum(tile, 1)
         done += TOKENS
-    tl.store(grad_rows + row * dim + column, tl.sum(total, 0), column < dim)
-    if tl.program_id(1) == 0:
-        tl.store(grad_bias + row, tl.sum(bias_total, 0))
+    inside = (row < rows)[:, None] & (column < DIM)[None, :]
+    tl.store(grad_weight + row.to(tl.int64)[:, None] * DIM + column[None, :], total, inside)
+    tl.store(grad_bias + row, bias_total, (row < rows) & (tl.program_id(1) == 0))
+
+
+def constants(dim: int, factor: torch.dtype) -> dict[str, Any]:
+    """Products in float32 use no tensor cores, and hold their factors in registers."""
+    widest = 32 if factor == torch.float32 else 128
+    return {"DIM": dim, "BLOCK": min(max(triton.next_power_of_2(dim), 16), widest), "FACTOR": _FACTORS[factor]}
+
+
+def _new_results(hidden: Tensor, extra: Tensor | None, columns: int, *_: Any) -> tuple[Tensor, Tensor]:
+    """Errors past a path's end are read only as the gradient of `extra`."""
+    errors = (hidden.new_empty if extra is None else hidden.new_zeros)(len(hidden), columns)
+    return hidden.new_empty(len(hidden)), errors
+
+
+@operator("tree_tiles", shapes=_new_results)
+def _score(
+    hidden: Tensor, extra: Tensor | None, columns: int, pointers: list[Tensor], words: int, factor: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    losses, errors = _new_results(hidden, extra, columns)
+    logits = torch.empty_like(errors) if extra is None else extra.clone(memory_format=torch.contiguous_format)
+    with torch.cuda.device_of(hidden):
+        score_paths[(triton.cdiv(len(hidden), TILE.value),)](
+            *(hidden, *pointers, logits, errors, losses, len(hidden), words, columns),
+            **constants(hidden.shape[1], factor),
+            HAS_EXTRA=extra is not None,
+        )
+    return losses, errors
+
+
+def _new_gradients(hidden: Tensor, table: list[Tensor], *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.empty_like(hidden), torch.empty_like(table[0]), torch.empty_like(table[1])
+
+
+@operator("tree_tile_gradients", shapes=_new_gradients)
+def _gradients(
+    hidden: Tensor, table: list[Tensor], batch: list[Tensor], tree: list[Tensor], words: int, factor: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    weight, _, row_start, row_node = table
+    target, order, below, errors, scale = batch
+    parent, first_column = tree
+    grad_hidden, grad_weight, grad_bias = _new_gradients(hidden, table)
+    (tokens, columns), fixed = errors.shape, constants(hidden.shape[1], factor)
+    blocks = triton.cdiv(fixed["DIM"], fixed["BLOCK"])
+    with torch.cuda.device_of(hidden):
+        sum_paths[(triton.cdiv(tokens, TILE.value), blocks)](
+            *(weight, row_start, parent, first_column, target, order, errors, scale),
+            *(grad_hidden, tokens, words, columns),
+            **fixed,
+        )
+        sum_rows[(triton.cdiv(len(weight), TILE.value), blocks)](
+            *(hidden, row_start, row_node, first_column, below, order, errors, scale),
+            *(grad_weight, grad_bias, len(weight), tokens, columns),
+            **fixed,
+            TOKENS=_SUMMED_TOKENS,
+        )
+    return grad_hidden, grad_weight, grad_bias
 
 
 class _TreeLoss(torch.autograd.Function):
@@ -206,61 +276,34 @@ class _TreeLoss(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor,
-        extra: Tensor,
-        runs: Runs | None,
-        plan: Plan,
-        sparse: bool,
+        extra: Tensor | None,
+        row_start: Tensor,
+        row_node: Tensor,
+        target: Tensor,
+        paths: Paths,
+        factor: torch.dtype,
     ) -> Tensor:
-        """`extra` is empty, or is added to the logits that `runs` name."""
-        (tokens, dim), root, columns = hidden.shape, int(plan.row_start[1]), triton.next_power_of_2(hidden.shape[1])
-        row_group = np.repeat(np.arange(len(plan.first)), np.diff(plan.row_start))
-        arrays = upload_arrays([*plan, row_group], hidden.device)
-        order, step_start, step_group, step_slot, first, stop, error_start, row_start, rows, groups = arrays
-        errors, losses, grad_hidden = hidden.new_empty(plan.logits), hidden.new_empty(tokens), torch.empty_like(hidden)
-        walk_paths[(tokens,)](
-            *(hidden, weight, bias, errors if runs is None else extra, F.linear(hidden, weight[:root], bias[:root])),
-            *(order, step_start, step_group, step_slot, first, error_start, row_start, rows),
-            *(errors, losses, grad_hidden, dim),
-            ROOT_BLOCK=_ROOT_BLOCK,
-            CHILDREN=min(16, max(2, _TILE // columns)),
-            COLUMNS=columns,
-            HAS_EXTRA=runs is not None,
-        )
-        ctx.save_for_backward(
-            hidden, weight, errors, grad_hidden, rows, order, first, stop, error_start, row_start, groups
-        )
-        ctx.runs, ctx.root, ctx.sparse = runs, root, sparse
+        ranks, order = paths.leaf_rank.index_select(0, target).sort(stable=True)  # refuses an id that is no word's
+        words = len(paths.leaf_rank)
+        pointers = [weight, bias, row_start, paths.parent, paths.slot, paths.column, target, order]
+        losses, errors = _score(hidden, extra, paths.columns, pointers, words, factor)
+        tree = paths.leaves, paths.parent, paths.column
+        ctx.save_for_backward(hidden, weight, bias, row_start, row_node, target, order, ranks, errors, *tree)
+        ctx.words, ctx.factor, ctx.has_extra = words, factor, extra is not None
         return losses
 
     @staticmethod
     @first_order
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, errors, unscaled, rows, *groups = ctx.saved_tensors
-        (tokens, dim), runs, root, scale = hidden.shape, ctx.runs, ctx.root, scale.contiguous()
-        grad_rows, grad_bias, grad_extra = hidden.new_empty(len(rows), dim), hidden.new_empty(len(rows)), None
-        root_errors = errors[: tokens * root].view(tokens, root) * scale[:, None]
-        torch.mm(root_errors.T, hidden, out=grad_rows[:root])
-        torch.sum(root_errors, 0, out=grad_bias[:root])
-        if len(rows) > root:
-            columns = min(triton.next_power_of_2(dim), _ROW_COLUMNS)
-            sum_rows[(len(rows) - root, triton.cdiv(dim, columns))](
-                *(hidden, errors, scale, *groups, grad_rows, grad_bias, dim), TOKENS=_ROW_TOKENS, COLUMNS=columns
-            )
-        if runs is not None:
-            grad_extra = errors * scale[runs.token].repeat_interleave(runs.start.diff(), output_size=runs.logits)
-        # Autograd would copy a gradient whose rows share their memory with the plan.
-        return (
-            (unscaled * scale[:, None]).addmm_(root_errors, weight[:root]),
-            row_gradient(rows.clone(), grad_rows, weight.shape, unique=True, sparse=ctx.sparse),
-            row_gradient(rows.clone(), grad_bias, weight.shape[:1], unique=True, sparse=ctx.sparse),
-            grad_extra,
-            *[None] * 3,
-        )
+        hidden, *table, target, order, ranks, errors, leaves, parent, first_column = ctx.saved_tensors
+        batch = [target, order, torch.searchsorted(ranks, leaves, out_int32=True), errors, scale.contiguous()]
+        gradients = _gradients(hidden, table, batch, [parent, first_column], ctx.words, ctx.factor)
+        return *gradients, errors * scale[:, None] if ctx.has_extra else None, *[None] * 5
 
 
 def tree_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor, extra: Tensor, runs: Runs | None, plan: Plan, sparse: bool
+    hidden: Tensor, table: NodeRows, extra: Tensor | None, target: Tensor, paths: Paths, factor: torch.dtype
 ) -> Tensor:
-    """-log P(target) [N] for float32 `hidden` [N, d]."""
-    with torch.cuda.device_of(hidden):
-        return _TreeLoss.apply(hidden.contiguous(), weight.contiguous(), bias.contiguous(), extra, runs, plan, sparse)
+    """-log P(target) [N] for float32 `hidden` [N, d]. `extra` [N, columns] is added to the logits."""
+    floats = hidden.contiguous(), table.weight.contiguous(), table.bias.contiguous(), extra
+    return _TreeLoss.apply(*floats, table.row_start, table.row_node, target.contiguous(), paths, factor)
