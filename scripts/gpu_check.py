@@ -52,7 +52,7 @@ SMALL = Size(
 
 class Command(NamedTuple):
     arguments: list[str]  # Python's
-    triton: bool = False
+    without_triton: bool = False
 
 
 @dataclass
@@ -67,20 +67,22 @@ class Plan:
         return {"heads": self.heads, "train": self.train, "fit": self.fit, "kernels": self.kernels, "tests": self.tests}
 
     def heads(self) -> list[Command]:
-        """The full softmaxes run apart, so that a peer that fails costs no other result."""
+        """`doctor` first checks each kernel. The full softmaxes run apart, so a failing peer costs no other result."""
         size = self.size
         shapes = f"--vocab {size.words} --dim {size.dim} --tokens {size.batch_tokens} --seconds {size.seconds}"
         bench = f"bench heads {shapes} --bf16"
         trees = "hsm hsm:tree=learned_classes"
         return [
+            self._make_text(),
+            _lmtrain(f"doctor {self._config()}"),
             _lmtrain(f"{bench} --skip-full --heads {trees} importance nce adaptive"),
             _lmtrain(f"{bench} --heads softmax"),
-            *self._with_triton(_lmtrain(f"{bench} --skip-full --heads {trees}")),
+            *self._without_triton(_lmtrain(f"{bench} --skip-full --heads {trees}")),
         ]
 
     def train(self) -> list[Command]:
         bench = _lmtrain(f"bench train {self._config()} --steps {self.size.steps}")
-        return [self._make_text(), bench, *self._with_triton(bench)]
+        return [self._make_text(), bench, *self._without_triton(bench)]
 
     def fit(self) -> list[Command]:
         """Trains, resumes and scores. Two GPUs also train over NCCL."""
@@ -107,8 +109,8 @@ class Plan:
     def tests(self) -> list[Command]:
         return [_pytest("heads")]
 
-    def _with_triton(self, command: Command) -> list[Command]:
-        return [command._replace(triton=True)] if self.gpus else []
+    def _without_triton(self, command: Command) -> list[Command]:
+        return [command._replace(without_triton=True)] if self.gpus else []
 
     def _make_text(self) -> Command:
         return Command([str(ROOT / "scripts/make_zipf.py"), ".", str(self.size.words), str(self.size.text_tokens)])
@@ -139,12 +141,12 @@ def run_part(commands: list[Command], log: Path, env: dict[str, str], seconds: f
         passed = True
         for command in commands:
             started = time.monotonic()
-            triton = str(int(command.triton))
-            print(f"== LMTRAIN_TRITON={triton} python {shlex.join(command.arguments)}", file=tee.stdin)
+            prefix = "LMTRAIN_TRITON=0 " if command.without_triton else ""
+            print(f"== {prefix}python {shlex.join(command.arguments)}", file=tee.stdin)
             job = subprocess.Popen(
                 [sys.executable, *command.arguments],
                 cwd=folder,
-                env=env | {"LMTRAIN_TRITON": triton},
+                env=env | {"LMTRAIN_TRITON": "0"} if command.without_triton else env,
                 stdout=tee.stdin,
                 stderr=tee.stdin,
                 start_new_session=True,

@@ -7,6 +7,8 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DI
 import gc
 import json
 import signal
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +21,10 @@ from lmtrain.runtime.arithmetic import true_float32
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+if sys.platform == "linux":
+    import fork_server
+
+    subprocess.Popen = fork_server.Popen
 
 
 def pytest_collection_modifyitems(items):

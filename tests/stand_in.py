@@ -59,6 +59,10 @@ class Work:
     views: list = field(default_factory=list)
     waits: list = field(default_factory=list)
 
+    @property
+    def launches(self):
+        return [name for name in self.operators if "empty" not in name]
+
 
 _counts, _pinned = [], {}
 

@@ -20,6 +20,7 @@ def test_two_healthy_ranks_pass_every_check_and_leave_nothing(texts):
     found = findings(result.stdout)
     assert {status for status, _ in found.values()} == {"ok"}
     assert {"devices", "run folder", "cache", "text", "W&B", "binary tree", "class tree, Triton"} <= found.keys()
+    assert "match the reference" in found["class tree, 16 bits"][1]
     assert "between 2 ranks over gloo" in found["collectives"][1]
     assert sorted(os.listdir()) == ["train.txt", "valid.txt"]
 

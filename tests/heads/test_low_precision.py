@@ -34,3 +34,19 @@ def test_no_loss_is_negative(name, device):
     hidden, target, context = confident_batch(head, device)
     with torch.autocast(device.type, torch.bfloat16):
         assert head(hidden, target, context=context, reduction="none").min() >= 0
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_the_backward_pass_multiplies_in_the_precision_of_the_forward_pass(reduction, monkeypatch):
+    head, hidden, seen = random_head("softmax"), torch.randn(9, 6, requires_grad=True), set()
+
+    def product(a, b, bias=None, real=softmax.product):
+        seen.add((result := real(a, b, bias)).dtype)
+        return result
+
+    monkeypatch.setattr(softmax, "product", product)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = head(hidden, torch.arange(9), reduction=reduction).sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert seen == {torch.bfloat16}

@@ -64,7 +64,7 @@ def test_failing_rank_ends_a_peer_that_is_stuck_and_gives_the_only_message(texts
 def test_no_gloo_thread_outlives_the_interpreter(texts):
     """One that does aborts the process, if it is late in releasing a tensor."""
     settings = ["trainer.callbacks=callbacks.Threads", "head.name=distributed_importance", "checkpoint.every_steps=2"]
-    statuses, outs, error = on_nodes(*settings)
+    statuses, outs, error = on_nodes(*settings, env=[{"PYTHONFAULTHANDLER": "1"}] * 2)  # so they aren't forked
     assert statuses == [0, 0], error
     assert all("training True" in out and "exit False" in out for out in outs), outs
 

@@ -18,6 +18,7 @@ from lmtrain.optim import RowAdam
 from lmtrain.runtime.arithmetic import tf32
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.transfer import paired
 from lmtrain.stats import Corpus
 from lmtrain.training.datamodule import TextDataModule
 
@@ -111,7 +112,8 @@ def bench_heads(
 
     def measure_head(label: str, head: Head) -> None:
         def loss(index: int) -> Tensor:
-            return head(hidden, targets[index], context=contexts[index])
+            target = paired(targets[index], workload.targets[index])  # the host has a copy, as in `fit`
+            return head(hidden, target, context=paired(contexts[index], workload.contexts[index]))
 
         measure(label, loss, RowAdam(head.parameters()))
         if head.word_tree() is not None:  # whose step is mostly the optimizer's memory traffic

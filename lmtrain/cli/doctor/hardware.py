@@ -3,7 +3,6 @@
 import copy
 import importlib.util
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -17,13 +16,14 @@ from lmtrain.config.schema import TrainerConfig
 from lmtrain.heads import build_head
 from lmtrain.heads.base import Head
 from lmtrain.optim import RowAdam
-from lmtrain.runtime import ranks
-from lmtrain.runtime.arithmetic import has_fast_bf16
+from lmtrain.runtime import jit, ranks
+from lmtrain.runtime.arithmetic import autocast, has_fast_bf16
 from lmtrain.runtime.errors import InputError
 
-ADVICE = "If this is a Triton kernel, leave LMTRAIN_TRITON unset. Otherwise try another node, driver or build of torch"
+ADVICE = "If this is a Triton kernel, set LMTRAIN_TRITON=0. Otherwise try another node, driver or build of torch"
 
-_WORDS, _DIM, _TOKENS, _TOLERANCE = 300, 24, 16, 1e-3
+_WORDS, _DIM, _TOKENS = 300, 24, 20
+_TOLERANCE, _TOLERANCE_OF_16_BITS = 1e-3, 0.05
 _HEADS: dict[str, tuple[str, dict[str, Any]]] = {
     "binary tree": ("hsm", {}),
     "class tree": ("hsm", {"tree": "frequency_classes", "maxent_order": 3}),
@@ -32,8 +32,8 @@ _HEADS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def check_device(options: TrainerConfig, device: torch.device) -> str:
-    needs_compiler = options.compile or (device.type == "cuda" and os.environ.get("LMTRAIN_TRITON") == "1")
-    if needs_compiler and not any(map(shutil.which, (os.environ.get("CC", "cc"), "gcc", "clang"))):
+    needs_compiler = options.compile or (device.type == "cuda" and os.environ.get("LMTRAIN_TRITON") != "0")
+    if needs_compiler and not jit.HAS_C_COMPILER:
         raise InputError("Triton and torch.compile need a C compiler: install gcc and g++, or set CC")
     if options.precision.startswith("bf16") and not has_fast_bf16(device):
         return f"{_described(options, device)}. It has no bf16 instructions, so trainer.precision=auto is faster"
@@ -71,31 +71,42 @@ def check_collectives(device: torch.device) -> str:
 
 
 def checks(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
-    has_triton = importlib.util.find_spec("triton") and (device.type == "cuda" or os.environ.get("TRITON_INTERPRET"))
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton")
+    has_triton = is_interpreted or jit.runs_triton(torch.empty(0, device=device))
     for label, (name, options) in _HEADS.items():
         yield label, partial(_compare, name, options, device, "0")
         if has_triton and name == "hsm":
             yield f"{label}, Triton", partial(_compare, name, options, device, "1")
+    if has_triton:
+        low = torch.float16 if is_interpreted else torch.bfloat16  # the interpreter has no bf16 products
+        yield "class tree, 16 bits", partial(_compare, *_HEADS["class tree"], device, "1", low)
 
 
-def _compare(name: str, options: dict[str, Any], device: torch.device, triton: str) -> str:
+def _compare(
+    name: str, options: dict[str, Any], device: torch.device, triton: str, low: torch.dtype | None = None
+) -> str:
+    """The inputs have only bf16's bits, so that autocast to `low` rounds nothing but the errors."""
     torch.manual_seed(0)
     head = build_head(name, _DIM, 1000 / torch.arange(1, _WORDS + 1), **options)
     for param in head.parameters():
-        param.data += torch.randn_like(param) / 2
-    batch = torch.randn(_TOKENS, _DIM), torch.randint(_WORDS, (_TOKENS,)), torch.randint(_WORDS, (_TOKENS, 2))
-    expected = _step(copy.deepcopy(head).double(), *batch)
+        param.data = (param.data + torch.randn_like(param) / 2).bfloat16().float()
+    hidden = torch.randn(_TOKENS, _DIM).bfloat16().float()
+    batch = hidden, torch.randint(_WORDS, (_TOKENS,)), torch.randint(_WORDS, (_TOKENS, 2))
+    expected = _step(copy.deepcopy(head).double(), *batch, low=None)
     with patch.dict(os.environ, LMTRAIN_TRITON=triton):
-        found = _step(head.to(device), *(part.to(device) for part in batch))
+        found = _step(head.to(device), *(part.to(device) for part in batch), low=low)
+    tolerance = _TOLERANCE_OF_16_BITS if low else _TOLERANCE
     for part, value in found.items():
-        if not (error := float((value.cpu() - expected[part]).abs().max())) < _TOLERANCE:
+        if not (error := float((value.cpu() - expected[part]).abs().max())) < tolerance:
             raise RuntimeError(f"the {part} is off by {error:.2g}")
     return "the loss, its gradient and an update match the reference"
 
 
-def _step(head: Head, hidden: Tensor, target: Tensor, context: Tensor) -> dict[str, Tensor]:
+def _step(head: Head, hidden: Tensor, target: Tensor, context: Tensor, *, low: torch.dtype | None) -> dict[str, Tensor]:
     hidden = hidden.clone().requires_grad_()
-    (loss := head(hidden, target, context=context, reduction="sum")).backward()
+    with autocast(hidden.device, low):
+        loss = head(hidden, target, context=context, reduction="sum")
+    loss.backward()
     RowAdam(head.parameters(), lr=0.1, eps=0.1, max_grad_norm=10).step()
     updated = torch.cat([param.detach().flatten() for param in head.parameters()])
     assert hidden.grad is not None

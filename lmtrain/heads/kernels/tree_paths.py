@@ -63,12 +63,13 @@ def _columns_and_leaves(tree: Layout) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Paths(nn.Module):
-    """The arrays of `Layout`, and three more. They follow from the tree, so none is saved."""
+    """The arrays of `Layout`, and four more. They follow from the tree, so none is saved."""
 
     parent: Tensor
     slot: Tensor
     leaf_rank: Tensor
     row_start: Tensor
+    above: Tensor  # [V + nodes] the parent as a vertex, and the root for the root
     column: Tensor  # [nodes] where a node's logits start, on every path through it
     leaves: Tensor  # [nodes, 2] the range of `leaf_rank` below a node
     row_node: Tensor  # [rows]
@@ -78,8 +79,8 @@ class Paths(nn.Module):
         layout, widths = tree.layout, np.diff(tree.layout.row_start)
         column, leaves = _columns_and_leaves(layout)
         row_node = np.repeat(np.arange(len(widths), dtype=np.int32), widths)
-        arrays = *layout, column, leaves, row_node
-        for name, array in zip((*_LAYOUT, "column", "leaves", "row_node"), arrays, strict=True):
+        arrays = *layout, tree.words + layout.parent.clip(min=0), column, leaves, row_node
+        for name, array in zip((*_LAYOUT, "above", "column", "leaves", "row_node"), arrays, strict=True):
             self.register_buffer(name, torch.from_numpy(array), persistent=False)
         self.deepest, self.columns, self.root_rows = (
             int(layout.depth.max()),
@@ -99,10 +100,11 @@ class Paths(nn.Module):
         return NodeRows(weight, bias, row_start, self.row_node.index_select(0, rows))
 
     def route(self, target: Tensor) -> Route:
-        words, vertices = len(self.leaf_rank), [target]
+        words = len(self.leaf_rank)
         self.leaf_rank.index_select(0, target)  # refuses an id that is no word's
+        vertices = [target.int()]
         for _ in range(self.deepest - 1):
-            vertices.append(words + self.parent[vertices[-1]].clamp(min=0).long())
+            vertices.append(self.above.index_select(0, vertices[-1]))
         vertex = F.pad(torch.stack(vertices[::-1], 1), (0, 1), value=words)  # the root, which no decision leads to
         node = self.parent[vertex].clamp(min=0).long()
         width = (self.row_start[node + 1] - self.row_start[node]).long() * (vertex != words)
