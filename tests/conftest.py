@@ -29,7 +29,7 @@ if sys.platform == "linux":
 
 def pytest_collection_modifyitems(items):
     """The longest tests go first, so that no worker is left alone with one at the end."""
-    items.sort(key=lambda item: item.path.parent.name != "training")
+    items.sort(key=lambda item: item.path.parent.name not in ("training", "device", "tests"))
 
 
 def pytest_collection_finish():

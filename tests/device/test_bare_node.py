@@ -87,7 +87,7 @@ def test_full_size_is_the_configs_own_and_every_command_parses(check):
 
     commands = [command.arguments for part in check.Plan(check.FULL, gpus=2).parts().values() for command in part()]
     parsed = [parse(arguments[2:]) for arguments in commands if arguments[:2] == ["-m", "lmtrain"]]
-    own, heads = load_config("wt103_hsm").flat(), parsed[0]
+    own, heads = load_config("wt103_hsm").flat(), parsed[1]  # after doctor
     assert (heads.vocab, heads.dim) == (267_735, own["encoder.projection"])
     assert heads.tokens == own["data.batch_size"] * own["data.seq_len"]
     configs = [load_config(args.config, args.overrides).flat() for args in parsed if getattr(args, "config", None)]

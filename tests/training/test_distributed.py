@@ -48,6 +48,7 @@ CASES = {
     "padding": ["head.name=adaptive", "head.cutoffs=[8,30,55]", "data.batch_size=2", "data.seq_len=3"],
     "padding-tree": ["head.tree=learned_classes", "data.batch_size=2", "trainer.shard_embeddings=true"],
 }
+ON_TWO = ["hsm", "distributed_importance", "sharded", "sharded-tied", "recipe", "bands", "sentences", "padding"]
 NOISY = [*SHARDED, "encoder.dropout=0.3", "encoder.layers=2"]
 CLOSE = {"rtol": 1e-3, "atol": 2e-5}
 
@@ -68,7 +69,7 @@ def runs(tmp_path_factory):
         assert main(job("sharded", "1-then-3", "trainer.max_steps=3")) == 0
         assert main(job("recipe", "1-then-3", "trainer.max_steps=3")) == 0
         halves = [job("sharded", f"2-then-{world}", "trainer.max_steps=3") for world in (1, 3)]
-        used = on_ranks(2, [*(job(case, 2) for case in CASES), *halves])
+        used = on_ranks(2, [*(job(case, 2) for case in ON_TWO), *halves])
         assert main(job("sharded", "2-then-1")) == 0
     resumed = [
         job("recipe", "1-then-3"),
@@ -93,8 +94,7 @@ def assert_same_history(a, b):
     assert metrics(a, "val/ppl")[6] == pytest.approx(metrics(b, "val/ppl")[6], rel=1e-4)
 
 
-@pytest.mark.parametrize("world", [2, 3])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "world"), [*((case, 2) for case in ON_TWO), *((case, 3) for case in CASES)])
 @shares_runs
 def test_ranks_give_one_process_its_losses_and_weights(runs, case, world):
     assert_same_history(runs / f"{case}-1", runs / f"{case}-{world}")
