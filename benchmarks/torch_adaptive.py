@@ -18,8 +18,8 @@ class TorchAdaptive(Head):
         super().__init__(dim, corpus, options)
         self.register_buffer("ranks", torch.tensor(corpus.ranks))
         unigram = corpus.unigram[corpus.by_frequency]
-        cutoffs = options.cutoffs or cheapest_cutoffs(unigram)
-        self.peer = nn.AdaptiveLogSoftmaxWithLoss(dim, self.vocab_size, cutoffs, options.shrink, head_bias=True)
+        cutoffs = options.cutoffs or cheapest_cutoffs(unigram, lambda band: 1.0)
+        self.peer = nn.AdaptiveLogSoftmaxWithLoss(dim, self.vocab_size, cutoffs, options.shrink or 4, head_bias=True)
         # Its first softmax can start as the unigram model, as lmtrain's heads do. Its tails have no biases.
         frequent, *clusters = np.split(unigram, cutoffs)
         with torch.no_grad():

@@ -1,18 +1,26 @@
 """One optimizer for dense and row-sparse gradients."""
 
 import math
+from collections import deque
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from lmtrain.runtime import jit
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.limits import outside_graph
-from lmtrain.sparse import adam
-from lmtrain.sparse.adam import inspect_gradients, moment_dtype
+from lmtrain.runtime.transfer import STEPS_AHEAD, Download
+from lmtrain.sparse import adam, persistent
+from lmtrain.sparse.adam import checked_gradient, moment_dtype, squared_norm
+
+if TYPE_CHECKING:
+    from lmtrain.sparse.adam_triton import Entry, Update
+
+Group = dict[str, Any]
 
 __all__ = ["RowAdam"]
 
@@ -29,7 +37,13 @@ class RowAdam(torch.optim.Optimizer):
         max_grad_norm: clips dense and sparse gradients of all groups by their one joint norm. That norm is then
             left in `grad_norm`, and a step in which it isn't finite changes nothing.
         rowwise: keep one second moment for each row of a matrix, which nearly halves the optimizer's memory.
+        persistent_gradients: on a GPU, heads and tables write their row gradients straight into dense ones that stay
+            allocated. The host then never needs the ids, but `torch.autograd.grad` and DDP don't see those gradients.
     """
+
+    #: Of the latest step. They sum to the squared norm of its gradient.
+    squares: Download | None = None
+    _table: Tensor | None = None  # what the GPU's kernels are told
 
     def __init__(
         self,
@@ -41,6 +55,7 @@ class RowAdam(torch.optim.Optimizer):
         *,
         max_grad_norm: float | None = None,
         rowwise: bool = False,
+        persistent_gradients: bool = False,
     ) -> None:
         if not (lr >= 0 and weight_decay >= 0 and eps > 0):
             raise ValueError(f"lr and weight_decay can't be negative, nor eps zero: got {lr}, {weight_decay}, {eps}")
@@ -51,10 +66,22 @@ class RowAdam(torch.optim.Optimizer):
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "rowwise": rowwise}
         super().__init__(params, defaults)
         self.max_grad_norm = max_grad_norm
-        self.grad_norm: float | None = None
+        self._unconfirmed: deque[tuple[Download, list[Tensor]]] = deque()  # steps that a GPU may have skipped
+        if persistent_gradients and self.steps_on_device():
+            persistent.write_directly(self._groups())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "max_grad_norm": self.max_grad_norm, "grad_norm": self.grad_norm}
+        self.confirm_steps()
+        return {**super().__getstate__(), "max_grad_norm": self.max_grad_norm}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._unconfirmed = deque()
+
+    @property
+    def grad_norm(self) -> float | None:
+        """On a GPU, reading it waits for the step."""
+        return None if self.squares is None else math.sqrt(self.squares.sum())
 
     @outside_graph
     @torch.no_grad()
@@ -63,54 +90,130 @@ class RowAdam(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        groups = {param: group for group in self.param_groups for param in group["params"] if param.grad is not None}
-        for param in groups:
-            _require_fit(self.state.get(param), param, self._needs_second_moment(groups[param]))
-        measured = self._measured_apart(groups) if self.max_grad_norm is not None and groups else []
-        gradients, squares = inspect_gradients(list(groups), self._repeating, measured)
-        scale = 1.0
-        if self.max_grad_norm is not None and groups:
-            self.grad_norm = math.sqrt(self._squared_norm(squares))
-            if not math.isfinite(self.grad_norm):
-                return loss
-            scale = min(1.0, self.max_grad_norm / (self.grad_norm + 1e-6))
-        for param, (rows, values) in gradients.items():
-            self._update(groups[param], param, rows, values, scale)
+        groups = {param: group for param, group in self._groups().items() if param.grad is not None}
+        for param, group in groups.items():
+            _require_fit(self.state.get(param), param, self._needs_second_moment(group))
+        if groups and self.steps_on_device():
+            update = self.plan()
+            self.run(update, partial(self.launch, update))
+        elif groups:
+            self._step_from_host(groups)
         return loss
 
-    @cached_property
-    def _repeating(self) -> set[Tensor]:
-        return set()
+    def _groups(self) -> dict[Tensor, Group]:
+        return {param: group for group in self.param_groups for param in group["params"]}
 
-    def _measured_apart(self, groups: dict[Tensor, dict[str, Any]]) -> list[list[Tensor]]:
-        """The lists of parameters whose gradients' squared norms `_squared_norm` gets."""
-        return [list(groups)]
+    def _step_from_host(self, groups: dict[Tensor, Group]) -> None:
+        gradients, scale = {param: checked_gradient(param) for param in groups}, 1.0
+        if self.max_grad_norm is not None:
+            parts = [[gradients[param].values for param in part] for part in self._by_placement(groups)]
+            squares = torch.tensor([*map(squared_norm, parts)], dtype=torch.float64, device=next(iter(groups)).device)
+            self._sum_over_ranks(squares)
+            self.squares = Download(squares.cpu())
+            if not math.isfinite(norm := math.sqrt(self.squares.sum())):
+                return
+            scale = min(1.0, self.max_grad_norm / (norm + 1e-6))
+        for param, (rows, values) in gradients.items():
+            self._update(groups[param], param, rows, values, self._next_step(groups[param], param, scale))
 
-    def _squared_norm(self, squares: list[float]) -> float:
-        return squares[0]
+    # A step on a GPU has three parts, so that a CUDA graph can hold `launch`. In none of them does the host wait.
 
-    def _needs_second_moment(self, group: dict[str, Any]) -> bool:
+    def steps_on_device(self) -> bool:
+        params = list(self._groups())
+        return jit.runs_triton(*params) and all(param.is_contiguous() for param in params)
+
+    def plan(self) -> "Update":
+        """Takes the present gradients. Persistent ones count as cleared from here on."""
+        from lmtrain.sparse.adam_triton import FIELDS, Update
+
+        groups = self._groups()
+        if self._table is None or len(self._table) < len(groups):
+            self._table = next(iter(groups)).new_empty(len(groups), FIELDS.value, dtype=torch.int64)
+        used = {param: group for param, group in groups.items() if param.grad is not None}
+        params = [param for part in self._by_placement(used) for param in part]
+        return Update([self._entry(used[param], param) for param in params], self._table)
+
+    def launch(self, update: "Update") -> Tensor:
+        """Returns `squares`. It reads the rates that `run` has sent."""
+        groups = self._groups()
+        squares = update.entries[0].param.new_zeros(2)
+        if self.max_grad_norm is not None:
+            replicated, _ = self._by_placement({entry.param: groups[entry.param] for entry in update.entries})
+            update.measure(squares, len(replicated))
+            self._sum_over_ranks(squares)
+        update.apply(squares, float(self.max_grad_norm or math.inf))
+        return squares
+
+    def run(self, update: "Update", launch: Callable[[], Tensor]) -> None:
+        self.confirm_steps(STEPS_AHEAD)
+        groups, params = self._groups(), [entry.param for entry in update.entries]
+        update.send([self._next_step(groups[param], param).rates() for param in params])
+        squares = launch()
+        torch.autograd.graph.increment_version(params)
+        if self.max_grad_norm is not None:
+            self.squares = Download(squares)
+            self._unconfirmed.append((self.squares, params))
+
+    def confirm_steps(self, but: int = 0) -> None:
+        """Waits for all steps `but` the latest few, and takes those that were skipped out of the counts."""
+        while len(self._unconfirmed) > but:
+            squares, params = self._unconfirmed.popleft()
+            for param in () if math.isfinite(squares.sum()) else params:
+                self.state[param]["step"] -= 1
+
+    def _entry(self, group: Group, param: Tensor) -> "Entry":
+        from lmtrain.sparse.adam_triton import Entry
+
+        state, grad = self._state_of(group, param), param.grad
+        assert grad is not None
+        moments = state.get("exp_avg"), state.get("exp_avg_sq")
+        if not (grad.is_sparse or persistent.current(param)):
+            return Entry(param, grad.contiguous(), None, *moments)
+        gradient = persistent.opened(param)
+        gradient.is_clear, param.grad = True, None
+        return Entry(param, gradient.values, gradient.touched, *moments)
+
+    # What a subclass with sharded parameters or other methods overrides.
+
+    def _by_placement(self, groups: dict[Tensor, Group]) -> tuple[list[Tensor], list[Tensor]]:
+        """(the parameters that all ranks hold, those of which each holds a part)."""
+        return list(groups), []
+
+    def _sum_over_ranks(self, squares: Tensor) -> None:
+        """`squares` holds the squared norms of those two lists' gradients."""
+
+    def _needs_second_moment(self, group: Group) -> bool:
         return True
 
-    def _state_of(self, group: dict[str, Any], param: Tensor) -> dict[str, Any]:
+    def _needs_first_moment(self, group: Group) -> bool:
+        return bool(group["betas"][0])
+
+    def _next_step(self, group: Group, param: Tensor, scale: float = 1.0) -> adam.Step:
+        state = self._state_of(group, param)
+        state["step"] += 1
+        lr, (beta1, beta2) = float(group["lr"]), group["betas"]
+        correction = math.sqrt(1 - beta2 ** state["step"])
+        step_size = lr * correction / (1 - beta1 ** state["step"])
+        return adam.Step(beta1, beta2, step_size, group["eps"] * correction, 1 - lr * group["weight_decay"], scale)
+
+    def _update(self, group: Group, param: Tensor, rows: Tensor | None, grad: Tensor, step: adam.Step) -> None:
+        state = self.state[param]
+        adam.update(param, rows, grad, state.get("exp_avg"), state["exp_avg_sq"], step)
+
+    def _state_of(self, group: Group, param: Tensor) -> dict[str, Any]:
         state = self.state[param]
         if not state:
             state["step"] = 0
             if self._needs_second_moment(group):
                 shape = (len(param), 1) if group["rowwise"] and param.dim() == 2 else param.shape
                 state["exp_avg_sq"] = param.new_zeros(shape, dtype=moment_dtype(param))
+        if "exp_avg" not in state and self._needs_first_moment(group):
+            state["exp_avg"] = param.new_zeros(param.shape, dtype=moment_dtype(param))
         return state
 
-    def _update(self, group: dict[str, Any], param: Tensor, rows: Tensor | None, grad: Tensor, scale: float) -> None:
-        state = self._state_of(group, param)
-        state["step"] += 1
-        lr, (beta1, beta2) = float(group["lr"]), group["betas"]
-        if beta1 and "exp_avg" not in state:
-            state["exp_avg"] = param.new_zeros(param.shape, dtype=moment_dtype(param))
-        correction = math.sqrt(1 - beta2 ** state["step"])
-        step_size = lr * correction / (1 - beta1 ** state["step"])
-        step = adam.Step(scale, beta1, beta2, step_size, group["eps"] * correction, 1 - lr * group["weight_decay"])
-        adam.update(param, rows, grad, state.get("exp_avg"), state["exp_avg_sq"], step)
+    def state_dict(self) -> dict[str, Any]:
+        self.confirm_steps()
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # The base class would round the moments to their parameter's dtype, and checks no shape.
@@ -137,7 +240,8 @@ def _require_fit(state: dict[str, Any] | None, param: Tensor, needs_second_momen
     for name in state.keys() & {"exp_avg", "exp_avg_sq"}:
         moment = state[name]
         is_rowwise = name == "exp_avg_sq" and param.dim() == 2 and moment.shape == (len(param), 1)
-        if not (moment.shape == param.shape or is_rowwise) or moment.device != param.device:
+        is_plain = moment.device == param.device and moment.dtype == moment_dtype(param)
+        if not ((moment.shape == param.shape or is_rowwise) and is_plain):
             raise InputError(
                 f"the moments don't fit their parameter: {name} is {list(moment.shape)} on {moment.device}, and the "
                 f"parameter {list(param.shape)} on {param.device}"

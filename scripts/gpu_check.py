@@ -13,7 +13,7 @@ import tempfile
 import time
 import zipfile
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -53,6 +53,7 @@ SMALL = Size(
 class Command(NamedTuple):
     arguments: list[str]  # Python's
     without_triton: bool = False
+    saved_as: str | None = None  # the file that takes its standard output
 
 
 @dataclass
@@ -64,17 +65,29 @@ class Plan:
 
     def parts(self) -> dict[str, Callable[[], list[Command]]]:
         """Measurements come first, since a node's time may run out."""
-        return {"heads": self.heads, "train": self.train, "fit": self.fit, "kernels": self.kernels, "tests": self.tests}
+        parts = self.targets, self.heads, self.train, self.fit, self.kernels, self.tests
+        return {part.__name__: part for part in parts}
+
+    def targets(self) -> list[Command]:
+        """`doctor` first checks each kernel. Then come the figures that the design aims at."""
+        shapes = f"--vocab {self.size.words} --dim {self.size.dim} --tokens {self.size.batch_tokens}"
+        heads = f"bench heads {shapes} --seconds {self.size.seconds} --bf16 --heads hsm:tree=learned_classes --json"
+        train = f"bench train {self._config()} trainer.compile={self.gpus > 0} --steps {self.size.steps} --json"
+        return [
+            self._make_text(),
+            _lmtrain(f"doctor {self._config()}"),
+            _lmtrain(heads)._replace(saved_as="heads.json"),
+            _lmtrain(train)._replace(saved_as="train.json"),
+            Command([str(ROOT / "scripts/gpu_targets.py"), "heads.json", "train.json"]),
+        ]
 
     def heads(self) -> list[Command]:
-        """`doctor` first checks each kernel. The full softmaxes run apart, so a failing peer costs no other result."""
+        """The full softmaxes run apart, so a failing peer costs no other result."""
         size = self.size
         shapes = f"--vocab {size.words} --dim {size.dim} --tokens {size.batch_tokens} --seconds {size.seconds}"
         bench = f"bench heads {shapes} --bf16"
         trees = "hsm hsm:tree=learned_classes"
         return [
-            self._make_text(),
-            _lmtrain(f"doctor {self._config()}"),
             _lmtrain(f"{bench} --skip-full --heads {trees} importance nce adaptive"),
             _lmtrain(f"{bench} --heads softmax"),
             *self._without_triton(_lmtrain(f"{bench} --skip-full --heads {trees}")),
@@ -137,6 +150,7 @@ def run_part(commands: list[Command], log: Path, env: dict[str, str], seconds: f
     with (
         tempfile.TemporaryDirectory(prefix="lmtrain-") as folder,
         subprocess.Popen(["tee", log], stdin=subprocess.PIPE, text=True, bufsize=1) as tee,
+        ExitStack() as files,
     ):
         passed = True
         for command in commands:
@@ -147,7 +161,7 @@ def run_part(commands: list[Command], log: Path, env: dict[str, str], seconds: f
                 [sys.executable, *command.arguments],
                 cwd=folder,
                 env=env | {"LMTRAIN_TRITON": "0"} if command.without_triton else env,
-                stdout=tee.stdin,
+                stdout=files.enter_context(Path(folder, command.saved_as).open("w")) if command.saved_as else tee.stdin,
                 stderr=tee.stdin,
                 start_new_session=True,
             )

@@ -17,6 +17,7 @@ from torch import distributed as dist
 from torch.utils._pytree import tree_leaves
 
 IN_NCCL = {"allreduce_", "allgather_", "broadcast_", "alltoall_base_", "gather_", "scatter_", "barrier"}
+CALLS = []  # (name, whether in the default group, shapes) of each collective
 
 
 def on_ranks(world, jobs, folder="."):
@@ -48,6 +49,8 @@ def watch_collectives(library):
         assert all(not tensor.is_sparse and tensor.is_contiguous() for tensor in tensors), name
         assert name != "allgather_" or len({tensor.shape for tensor in tensors}) == 1
         seen.add(name)
+        group = next(dist.ProcessGroup.unbox(arg) for arg in args if isinstance(arg, torch.ScriptObject))
+        CALLS.append((name, group is dist.group.WORLD, [tuple(tensor.shape) for tensor in tensors]))
         return getattr(torch.ops.c10d, name).default.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args)
 
     for operator in torch._C._dispatch_get_all_op_names():

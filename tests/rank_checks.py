@@ -1,17 +1,25 @@
 """Checks that run inside each rank."""
 
 import copy
+import sys
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from interpreter import ask_for_triton
+from lightning.pytorch import Callback
 from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from toy import gradients, random_head
+from toy import TINY, assert_same_run, gradients, metrics, random_head
 
-from lmtrain import sparse
+from lmtrain import load_config, sparse
 from lmtrain.heads import build_head, head_names
 from lmtrain.runtime import ranks
+from lmtrain.sparse.exchange import Capacities
+from lmtrain.training import fit as training
 
 
 def sharded_head_matches_the_whole_one():
@@ -124,3 +132,61 @@ def dense_heads_train_under_stock_ddp():
                 expected = gradients(sum(loss(alone, rank) for rank in range(place.world)) / place.world, alone)
                 found = [param.grad.double() for param in head.parameters()]
                 torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+STATIC = [
+    *("input.name=features", "input.ngram_rows=99", "head.copy_window=9", "head.negatives=9"),
+    *("head.name=distributed_importance", "trainer.shard_embeddings=true"),
+]
+
+
+def fit(*overrides, callbacks=()):
+    keys = [*TINY, "optim.eps=1e-4", f"trainer.devices={ranks.place().world}", "trainer.accelerator=cpu", *overrides]
+    return training.fit(load_config(None, keys), callbacks)
+
+
+def every_step_has_the_same_collectives():
+    calls, steps, watch = sys.modules["__main__"].CALLS, [], Callback()
+    watch.on_train_batch_start = lambda *_: steps.append(calls.copy()) or calls.clear()
+    limits = ["trainer.max_steps=31", "trainer.max_time=999", "trainer.log_every_steps=99", "run.dir=constant"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ranks, "_POLL_SECONDS", 1e9)  # the ranks then ask about signals before steps 1, 3, 7, 15 and 31
+        fit(*STATIC, *limits, callbacks=[watch])
+    assert all(step == steps[16] for step in steps[16:30]), steps[16:30]
+    assert all(is_default for _, is_default, _ in steps[16])
+    names = Counter(name for name, _, _ in steps[16])
+    assert names == {"alltoall_base_": 6, "broadcast_": 1, "allreduce_": 2}, names  # one of those is DDP's
+
+
+def overflowing_steps_are_taken_again():
+    """Also when the host learns of them late, in the middle of an accumulation, and with Triton's kernels."""
+    keys, grown, grow = [*STATIC, "encoder.dropout=0.2", "trainer.accumulate_grad_batches=2"], [], Capacities.grow
+    keys += ["trainer.max_steps=9", "trainer.val_every_steps=4", "optim.warmup_steps=9", "checkpoint.every_steps=3"]
+    fit(*keys, "run.dir=roomy")
+    cramp = Callback()
+
+    def shrink(trainer, module, batch, number):
+        for each in module.model.exchanges() if number in (3, 6, 11, 17) else ():
+            each.capacity = 2
+
+    cramp.on_train_batch_start = shrink
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Capacities, "grow", lambda own: grown.append(grow(own)) or grown[-1])
+        for ahead in (0, 2):
+            patch.setattr("lmtrain.training.module.steps_ahead", lambda device, ahead=ahead: ahead)
+            grown.clear()
+            fit(*keys, f"run.dir=cramped-{ahead}", callbacks=[cramp])
+            assert sum(grown) >= 3
+            dist.barrier()
+            assert_same_run("roomy", f"cramped-{ahead}")
+            for name in ("train/loss", "val/ppl"):
+                assert metrics("roomy", name) == metrics(f"cramped-{ahead}", name)
+        if find_spec("triton") and not torch.cuda.is_available():
+            keys += ["trainer.max_steps=3", "data.seq_len=4", "data.valid=short.txt"]
+            if not ranks.place().rank:
+                Path("short.txt").write_text("a0 b1\n")
+            fit(*keys, "run.dir=plain")
+            ask_for_triton(patch)
+            fit(*keys, "run.dir=triton", callbacks=[cramp])
+            dist.barrier()
+            assert_same_run("plain", "triton", rtol=1e-3, atol=2e-5)

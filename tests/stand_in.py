@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
+from interpreter import ask_for_triton
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
@@ -45,6 +46,9 @@ class OnDevice(torch.Tensor):
     def __repr__(self):
         return f"OnDevice({self.inner})"
 
+    def data_ptr(self):
+        return self.inner.data_ptr()
+
     def tolist(self):
         return self.cpu().tolist()
 
@@ -64,7 +68,7 @@ class Work:
         return [name for name in self.operators if "empty" not in name]
 
 
-_counts, _pinned = [], {}
+_counts, _pinned, _recordings = [], {}, []
 
 
 def _record(kind, name):
@@ -76,7 +80,7 @@ def _waits(name, args, kwargs, result_on_device):
     if name in COPIES:
         source = args[name == "copy_"]
         if isinstance(source, OnDevice):
-            return not result_on_device
+            return not (result_on_device or kwargs.get("non_blocking"))
         return not (
             source.untyped_storage().data_ptr() in _pinned and (kwargs.get("non_blocking") or args[2:] == (True,))
         )
@@ -115,7 +119,7 @@ def _run(func, args, kwargs):
     inner_args, inner_kwargs = tree_map_only(OnDevice, lambda tensor: tensor.inner, (args, kwargs))
     if asked is not None:
         inner_kwargs["device"] = torch.device("cpu")
-    result = func(*inner_args, **inner_kwargs)
+    result = _recordings[0].add(func, inner_args, inner_kwargs) if _recordings else func(*inner_args, **inner_kwargs)
     if torch.Tag.inplace_view in func.tags:  # such as transpose_, after which the wrapper needs the new shape too
         return return_and_correct_aliasing(func, args, kwargs, OnDevice(result))
     if func._schema.is_mutable:
@@ -163,8 +167,47 @@ def counting():
         _counts.pop()
 
 
+class Graph:
+    """Stands in for a CUDA graph. Recording changes no memory, and a replay runs the same operators on the same."""
+
+    def __init__(self):
+        self.calls = []
+
+    def rehearse(self, work):
+        return work()
+
+    def record(self, work):
+        _recordings.append(self)
+        try:
+            with counting() as counted, torch.random.fork_rng(devices=[]):
+                result = work()
+        finally:
+            _recordings.clear()
+        assert not counted.waits, counted.waits
+        return result
+
+    def add(self, func, args, kwargs):
+        if func.is_view or torch.Tag.inplace_view in func.tags or func.__name__.split(".")[0] in METADATA:
+            return func(*args, **kwargs)
+        if func._schema.is_mutable:
+            self.calls.append((func, args, kwargs, ()))
+            return kwargs.get("out", args[0])
+        result = func(*args, **kwargs)
+        made = [tensor.zero_() for tensor in tree_leaves(result) if torch.is_tensor(tensor)]  # zeros are valid ids
+        self.calls.append((func, args, kwargs, [tensor.detach() for tensor in made]))
+        return result
+
+    def replay(self):
+        with _disable_current_modes(), torch.no_grad():
+            for func, args, kwargs, made in self.calls:
+                found = [tensor for tensor in tree_leaves(func(*args, **kwargs)) if torch.is_tensor(tensor)]
+                for place, values in zip(made, found, strict=False):
+                    place.copy_(values)
+
+
 def interpret_triton(monkeypatch):
     """Runs each Triton launch in the interpreter, and counts it as one operator."""
+    ask_for_triton(monkeypatch)
     from triton.runtime.interpreter import InterpretedFunction
 
     run = InterpretedFunction.run
@@ -172,8 +215,8 @@ def interpret_triton(monkeypatch):
     def launch(kernel, *args, **kwargs):
         assert all(isinstance(arg, OnDevice) for arg in args if torch.is_tensor(arg)), "a pointer to the host"
         _record("operators", kernel.fn.__name__)
+        args = kernel, *(arg.inner if torch.is_tensor(arg) else arg for arg in args)
         with _disable_current_modes():
-            return run(kernel, *(arg.inner if torch.is_tensor(arg) else arg for arg in args), **kwargs)
+            return _recordings[0].calls.append((run, args, kwargs, ())) if _recordings else run(*args, **kwargs)
 
     monkeypatch.setattr(InterpretedFunction, "run", launch)
-    monkeypatch.setenv("LMTRAIN_TRITON", "1")

@@ -3,9 +3,11 @@
 import argparse
 import math
 import os
+from pathlib import Path
 
 from lmtrain.cli.arguments import Commands, add_config, read_config
 from lmtrain.cli.launch import preload
+from lmtrain.config.schema import Config
 
 
 def add_parser(commands: Commands) -> None:
@@ -15,10 +17,27 @@ def add_parser(commands: Commands) -> None:
     parser.set_defaults(run=run)
 
 
-def run(args: argparse.Namespace) -> int:
+def config_of_run(args: argparse.Namespace) -> Config:
+    """The command's config, with the run's own value for each key that the user hasn't set."""
+    from lmtrain.config.loader import continued_config, load_config
+    from lmtrain.runtime.console import say
+    from lmtrain.storage.run import is_run
+
     config = read_config(args)
     if os.environ.get("WANDB_SWEEP_ID") and (trial := os.environ.get("WANDB_RUN_ID")):
         config.run.dir = os.path.join(config.run.dir, trial)
+    folder = Path(config.run.dir).expanduser()
+    if not (folder.is_dir() and is_run(folder) and (folder / "config.yaml").exists()):
+        return config
+    continued = continued_config(args.config, args.overrides, load_config(str(folder / "config.yaml")))
+    continued.run.dir, fresh = config.run.dir, config.flat()
+    if own := [f"{key}={value}" for key, value in continued.flat().items() if value != fresh.get(key)]:
+        say(f"the run in {folder} keeps its own {', '.join(own)}")
+    return continued
+
+
+def run(args: argparse.Namespace) -> int:
+    config = config_of_run(args)
     from lmtrain.cli.launch import launch, needs_launcher
     from lmtrain.runtime.console import is_first_rank
 

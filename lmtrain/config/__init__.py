@@ -52,7 +52,9 @@ class Options:
 @dataclass
 class BandOptions(Options):
     cutoffs: list[int] = option([], "frequency ranks at which clusters start; else the cheapest for the counts")
-    shrink: float = option(2.0, "each cluster is this many times narrower than the one before", least=1)
+    shrink: float | None = option(
+        None, "each cluster is this many times narrower than the one before; else 2, or 4 from a width of 512", least=1
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

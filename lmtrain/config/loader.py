@@ -10,6 +10,7 @@ import re
 import typing
 from collections.abc import Sequence
 from dataclasses import asdict, fields
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lmtrain.config.data import SPLITS
-from lmtrain.config.schema import COMPONENTS, SECTIONS, Config
+from lmtrain.config.schema import COMPONENTS, FREE_KEYS, LOCATION_KEYS, SECTIONS, Config
 from lmtrain.config.sizing import register_resolver
 from lmtrain.runtime.errors import InputError, unknown
 from lmtrain.runtime.files import read_text
@@ -63,13 +64,42 @@ def builtin_configs() -> dict[str, Path]:
 
 def load_config(source: str | None, overrides: Sequence[str] = ()) -> Config:
     """`source` is a file or a built-in config's name."""
+    return _loaded(_layers(source, overrides)[0])
+
+
+def continued_config(source: str | None, overrides: Sequence[str], stored: Config) -> Config:
+    """For resuming: the run's `stored` config wins over defaults and built-in configs, but not over the user's keys.
+
+    A built-in config with other components is taken for another recipe, and not for a later version of the same.
+    """
+    (layers, built_in), values = _layers(source, overrides), stored.to_dict()
+    recipe = _merged(layers[:built_in])
+    given = _merged(layers[built_in:])
+    for section in COMPONENTS:
+        if (recipe.get(section, {}) | given.get(section, {})).get("name") not in (None, values[section]["name"]):
+            return _loaded(layers)
+    left_out = (*FREE_KEYS, *LOCATION_KEYS)
+    kept = {
+        section: {key: value for key, value in keys.items() if not f"{section}.{key}".startswith(left_out)}
+        for section, keys in values.items()
+    }
+    return _loaded([*layers[:built_in], kept, *layers[built_in:]])
+
+
+def _layers(source: str | None, overrides: Sequence[str]) -> tuple[list[Layer], int]:
+    """(all layers from the base on, how many of them come before the user's own)."""
     if isinstance(overrides, str):
         raise InputError(f"overrides must be a list, as in [{overrides!r}]")
-    layers: list[Layer] = []
-    if source is not None:
-        path = _locate(source, Path())
-        layers = [{"run": {"dir": f"runs/{path.stem}"}}, *(layer for _, layer in _read_layers(path, ()))]
-    config = _resolved_over_base([*layers, _override_layer(overrides)])
+    if source is None:
+        return [_override_layer(overrides)], 0
+    files = _read_layers(path := _locate(source, Path()), ())
+    built_in = len(list(takewhile(lambda file: file[0].resolve().parent == _BUILTIN.resolve(), files)))
+    folder = {"run": {"dir": f"runs/{path.stem}"}}
+    return [folder, *(layer for _, layer in files), _override_layer(overrides)], 1 + built_in
+
+
+def _loaded(layers: list[Layer]) -> Config:
+    config = _resolved_over_base(layers)
     for split in SPLITS:  # so that `eval --split` finds the files from any directory
         patterns = getattr(config.data, split)
         patterns[:] = [os.path.abspath(os.path.expanduser(pattern)) for pattern in patterns]

@@ -18,6 +18,16 @@ OPTIMIZERS = ("adam", "muon", "sgd")
 DECAYS = ("none", "linear", "cosine", "inverse_sqrt")
 PRECISIONS = ("auto", "32", "32-true", "bf16", "bf16-mixed", "16", "16-mixed")
 
+_FREE_IN_TRAINER = (
+    *("accelerator", "devices", "num_nodes", "shard_embeddings", "shard_head", "compile"),
+    *("max_steps", "max_epochs", "max_time", "patience", "val_every_steps", "log_every_steps"),
+    *("callbacks", "loggers", "profiler"),
+)
+#: Keys that begin so don't change what is learned, and may change when a run resumes.
+FREE_KEYS = ("run.dir", "data.cache_dir", "checkpoint.", "wandb.", *(f"trainer.{key}" for key in _FREE_IN_TRAINER))
+#: These say where the text is. Files may move, so on resuming the text itself is compared instead.
+LOCATION_KEYS = ("data.dataset", "data.name", "data.revision", *(f"data.{split}" for split in SPLITS), "vocab.file")
+
 
 @dataclass
 class RunConfig(Options):
@@ -75,9 +85,9 @@ class TrainerConfig(Options):
     devices: int = option(1, "processes on each node, one for each GPU", least=1)
     num_nodes: int = option(1, "machines", least=1)
     precision: str = option("32-true", "as in Lightning; auto is bf16 where that is faster", choices=PRECISIONS)
-    compile: bool = option(False, "train the encoder under torch.compile")
-    shard_embeddings: bool = option(False, "spread the input embeddings and their optimizer state over the ranks")
-    shard_head: bool = option(False, "spread the head's rows or tree nodes in the same way")
+    compile: bool = option(False, "compile the encoder, and on one GPU replay the whole step from a CUDA graph")
+    shard_embeddings: bool | None = option(None, "spread the embeddings over the ranks; else GPUs do if that is faster")
+    shard_head: bool | None = option(None, "the same for the head's rows or tree nodes")
     val_every_steps: int | None = option(None, "steps between validations; else after each epoch", least=1)
     log_every_steps: int = option(50, "steps between rows of training metrics", least=1)
     patience: int | None = option(None, "stop after this many validations in a row that are not the best", least=1)
@@ -189,8 +199,8 @@ class Config:
             Component(self.head.name, self.head_options),
             self.head.tie,
             self.data.seq_len,
-            self.trainer.shard_embeddings,
-            self.trainer.shard_head,
+            bool(self.trainer.shard_embeddings),
+            bool(self.trainer.shard_head),
             self.head.copy_window,
         )
 

@@ -14,7 +14,7 @@ from lmtrain.config.data import DataConfig
 from lmtrain.data.token_files import Text
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.ranks import Place
-from lmtrain.runtime.transfer import upload
+from lmtrain.runtime.transfer import paired, upload_arrays, vouch
 
 IGNORE = -100
 
@@ -63,7 +63,14 @@ class Batch(NamedTuple):
     context: Tensor  # [B, T, history] the ids before each target, latest last
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(*(upload(tensor, device) for tensor in self))
+        """In one copy. A GPU's heads are told if there is no padding."""
+        if device.type == "cpu":
+            return self
+        parts = upload_arrays([tensor.numpy().reshape(-1) for tensor in self], device)
+        batch = Batch(*(paired(part.view(host.shape), host) for part, host in zip(parts, self, strict=True)))
+        if (self.targets != IGNORE).all():
+            vouch(batch.targets)
+        return batch
 
 
 def gather(

@@ -34,6 +34,8 @@ class Encoder(nn.Module):
     builder: str | None = None
     #: Whether it is the body of a `transformers` model, and can be exported as one.
     has_transformers_form = False
+    #: Whether it does the same work for all inputs and states of one shape, so that a CUDA graph can replay it.
+    is_capturable = False
     #: The ONNX graph that computes what it does: "lstm", "gru", "transformer", "feedforward" or "cbow".
     #: Only a class's own declaration counts, since a subclass may compute something else.
     onnx_form: str | None = None

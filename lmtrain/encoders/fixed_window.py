@@ -11,6 +11,7 @@ class Cbow(Encoder):
     """Continuous bag of words: the mean of the context's embeddings."""
 
     onnx_form = "cbow"
+    is_capturable = True
 
     def __init__(self, options: CbowOptions, seq_len: int) -> None:
         super().__init__(options, seq_len)
@@ -31,6 +32,7 @@ class Feedforward(Encoder):
     """The classic neural language model: a perceptron on a fixed window of words."""
 
     onnx_form = "feedforward"
+    is_capturable = True
 
     def __init__(self, options: FeedforwardOptions, seq_len: int) -> None:
         super().__init__(options, seq_len)

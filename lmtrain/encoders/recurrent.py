@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from lmtrain.config.components import RecurrentOptions
 from lmtrain.encoders import Encoder, State
 from lmtrain.encoders.dropout import dropout
-from lmtrain.runtime.arithmetic import has_fast_bf16
+from lmtrain.runtime.arithmetic import autocast_dtype, has_fast_bf16
 
 _WORD_SLOTS = 1 << 14  # words this far apart are dropped together, so a mask's cost doesn't grow with the vocabulary
 
 
 class _Recurrent(Encoder):
+    is_capturable = True
     cell: type[nn.LSTM | nn.GRU]
 
     def __init__(self, options: RecurrentOptions, seq_len: int) -> None:
@@ -30,7 +31,7 @@ class _Recurrent(Encoder):
         embedded, carried = x, []  # for each layer, [B, 2 or 1, dim]: the LSTM's (h, c) or the GRU's h
         for index, layer in enumerate(self.layers):
             x, start = self.drop(x) if index else x, state[index] if state else None
-            if self._must_leave_autocast(x.device.type):
+            if self._must_leave_autocast(x.device):
                 with torch.autocast(x.device.type, enabled=False):
                     x, last = self._run(self._weight_dropped(layer), x.to(next(layer.parameters()).dtype), start)
             else:
@@ -55,14 +56,14 @@ class _Recurrent(Encoder):
         dropped = {"weight_hh_l0": dropout(layer.get_parameter("weight_hh_l0"), self.options.weight_drop, True)}
         return lambda *args: torch.func.functional_call(layer, dropped, args)
 
-    def _must_leave_autocast(self, device: str) -> bool:
-        if not torch.is_autocast_enabled(device):
+    def _must_leave_autocast(self, device: torch.device) -> bool:
+        if (dtype := autocast_dtype(device)) is None:
             return False
-        if device == "cpu":  # without bf16 instructions, oneDNN's bf16 LSTM is slow or missing
-            return self.cell is nn.LSTM and not has_fast_bf16(torch.device(device))
+        if device.type == "cpu":  # without bf16 instructions, oneDNN's bf16 LSTM is slow or missing
+            return self.cell is nn.LSTM and not has_fast_bf16(device)
         # Autocast runs cuDNN's recurrences in fp16, whatever it was asked for. A bf16 run doesn't scale its loss,
         # so small gradients would underflow.
-        return torch.get_autocast_dtype(device) != torch.float16
+        return dtype != torch.float16
 
     def _run(self, layer: Callable[..., Any], x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         raise NotImplementedError

@@ -43,6 +43,7 @@ class _Block(nn.Module):
 
 class Transformer(Windowed):
     onnx_form = "transformer"
+    is_capturable = True
 
     def __init__(self, options: TransformerOptions, seq_len: int) -> None:
         super().__init__(options, seq_len)

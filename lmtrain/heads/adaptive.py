@@ -43,11 +43,11 @@ class AdaptiveSoftmax(RankedHead):
     def __init__(self, dim: int, corpus: Corpus, options: AdaptiveOptions) -> None:
         super().__init__(dim, corpus, options)
         self._shards_tails = sharding_requested()  # the top softmax is small, and every token reads all of it
-        frequent, *clusters = np.split(corpus.unigram[corpus.by_frequency], band_cutoffs(corpus, options.cutoffs))
+        frequent, *clusters = np.split(corpus.unigram[corpus.by_frequency], band_cutoffs(corpus, dim, options))
         top = np.concatenate([frequent, [cluster.sum() for cluster in clusters]])
         self.top = OutputTable(torch.from_numpy(np.log(top)), dim, sparse=False)
         self.tails: Any = nn.ModuleList(
-            _Tail(cluster, dim, band_width(dim, options.shrink, index), self._shards_tails)
+            _Tail(cluster, dim, band_width(dim, options, index), self._shards_tails)
             for index, cluster in enumerate(clusters, 1)
         )
 
@@ -55,7 +55,7 @@ class AdaptiveSoftmax(RankedHead):
         super().refresh()
         sizes = [tail.table.bias.numel() for tail in self.tails]
         if self.is_collective:  # a shard doesn't tell the size of its table
-            sizes = np.diff([*band_cutoffs(self.word_counts(), self.options.cutoffs), self.vocab_size]).tolist()
+            sizes = np.diff([*band_cutoffs(self.word_counts(), self.dim, self.options), self.vocab_size]).tolist()
         if len(sizes) != len(self.tails) or sum(sizes) >= self.vocab_size:
             raise InputError(f"the saved clusters don't fit the head's {self.vocab_size:,} ids")
         self.top.restore(self.vocab_size - sum(sizes) + len(sizes), self.dim)

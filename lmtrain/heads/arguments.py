@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.limits import operator
-from lmtrain.runtime.transfer import on_host, paired, upload
+from lmtrain.runtime.transfer import host_copy, is_vouched, on_host, paired, upload
 
 IGNORE_INDEX = -100
 
@@ -32,6 +32,10 @@ class Signature(NamedTuple):
     ) -> tuple[Tensor | None, Any, Any, Any]:
         """Returns (positions, hidden, target, context) of the tokens that count. Positions are None if all do."""
         flat, context = self._flatten(hidden, context)
+        if is_vouched(target):
+            copy, target = host_copy(target), _as_targets(target, hidden).reshape(-1)
+            target = target if copy is None else paired(target, copy.reshape(-1))
+            return None, flat, target, None if context is None else self._vouched_context(context)
         host = on_host(_as_targets(target, hidden)).reshape(-1).long()
         ids, kept, positions = host.numpy(), None, None
         counted = ids != ignore_index
@@ -48,13 +52,17 @@ class Signature(NamedTuple):
     def masked(
         self, hidden: Tensor, target: Tensor, context: Tensor | None, ignore_index: int
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """Returns (which tokens count, hidden, target, context), with zeros for the others. The host reads nothing."""
+        """Returns (which tokens count, hidden, target, context). The host reads nothing.
+
+        The others get zeros, and a target that the batch has anyway, so that they touch no further row.
+        """
         flat, context = self._flatten(hidden, context)
         ids = _as_targets(target, hidden).reshape(-1).to(flat.device, torch.int64)
         counted = ids != ignore_index
         if context is not None:
             context = _in_range(self._latest(context).to(flat.device) * counted[:, None], self.vocab_size, "context")
-        return counted, flat.where(counted[:, None], 0), _in_range(ids * counted, self.vocab_size, "target"), context
+        ids = _in_range(ids.where(counted, (ids * counted).amax()), self.vocab_size, "target")
+        return counted, flat.where(counted[:, None], 0), ids, context
 
     def _flatten(self, hidden: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Returns hidden [N, dim], and the context if the head reads one."""
@@ -73,6 +81,10 @@ class Signature(NamedTuple):
 
     def _latest(self, context: Tensor) -> Tensor:
         return context[..., -self.context_size :].reshape(-1, self.context_size).long()
+
+    def _vouched_context(self, context: Tensor) -> Tensor:
+        host = host_copy(context)
+        return self._latest(context) if host is None else paired(self._latest(context), self._latest(host))
 
     def _checked_context(self, context: Tensor, kept: Tensor | None, device: torch.device) -> Tensor:
         context = self._latest(on_host(context))

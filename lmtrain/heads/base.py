@@ -13,7 +13,8 @@ from lmtrain.heads.state import StoredHead
 from lmtrain.runtime.arithmetic import autocast
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.limits import outside_graph
-from lmtrain.runtime.transfer import host_copy
+from lmtrain.runtime.transfer import host_copy, is_vouched
+from lmtrain.sparse.persistent import is_written_directly
 from lmtrain.stats import Corpus
 from lmtrain.stats.trees import Tree
 
@@ -33,12 +34,16 @@ class Head(StoredHead):
     calibrated = True
     #: Whether its table is sharded even without `trainer.shard_head`.
     shards_table = False
+    #: About how many rows of its tables each distinct word of a batch touches. With 0, `fit` never shards them unasked.
+    rows_per_word = 0
     #: Whether it trains the plain softmax of a row for each word, as the output layer of a `transformers` model does.
     is_plain_softmax = False
     #: Whether, with dense gradients, no shape in `compute_loss` depends on the ids. It can then join a compiled graph.
     has_static_loss = False
     #: The same of `compute_log_prob`.
     has_static_log_prob = False
+    #: Whether its training loss reads no ids on the host when on a GPU, so that a CUDA graph can replay it.
+    is_capturable = False
     #: The ONNX graph that computes what it does: "softmax", "adaptive" or "hsm".
     #: Only a class's own declaration counts, since a subclass may compute something else.
     onnx_form: str | None = None
@@ -53,7 +58,9 @@ class Head(StoredHead):
 
     def is_static(self, target: Tensor) -> bool:
         """Whether the host is to read no ids: in a compiled graph, or on a device that alone has them."""
-        return not self.options.sparse and host_copy(target) is None and not self.is_collective
+        if host_copy(target) is not None or is_vouched(target) or self.is_collective:
+            return False
+        return not self.options.sparse or is_written_directly(*self.parameters())
 
     def forward(
         self,
@@ -187,6 +194,9 @@ class Head(StoredHead):
 
     def losses_and_estimates(self, hidden: Tensor, target: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's training loss, and its log-probability as far as training knows it, without a gradient."""
+        if type(self).compute_loss_and_estimate is Head.compute_loss_and_estimate:  # spares a GPU three launches
+            losses = self._per_token(self.compute_loss, hidden, target, context, IGNORE_INDEX)
+            return losses, -losses.detach()
         both = self._per_token(self.compute_loss_and_estimate, hidden, target, context, IGNORE_INDEX, (2,))
         return both[..., 0], both[..., 1].detach()
 

@@ -25,6 +25,7 @@ from lmtrain.runtime.arithmetic import autocast, autocast_dtype
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.transfer import on_host, upload
 from lmtrain.sparse import OutputTable, sharding_requested
+from lmtrain.sparse.persistent import is_written_directly
 from lmtrain.stats import Corpus, as_array
 from lmtrain.stats.trees import Layout, Tree
 from lmtrain.stats.trees.build import build_tree
@@ -34,6 +35,7 @@ _SEARCH_TOKENS = 256  # contexts whose frontiers the plain search holds at once
 
 class HierarchicalSoftmax(MaxentHead):
     onnx_form = "hsm"
+    rows_per_word = 8
     has_static_loss = True
     has_static_log_prob = True
 
@@ -52,6 +54,10 @@ class HierarchicalSoftmax(MaxentHead):
     @property
     def units(self) -> int:
         return len(self.paths.row_node)
+
+    @property
+    def is_capturable(self) -> bool:  # type: ignore[override]
+        return self._in_triton(self.nodes.bias)
 
     def refresh(self) -> None:
         self.tree, self._on_device = Tree(as_array(self.parent), self.vocab_size), None
@@ -139,7 +145,10 @@ class HierarchicalSoftmax(MaxentHead):
         from lmtrain.heads.kernels import tree_triton
 
         extra = None if features is None else features.of_each(self.paths.route(target).rows(self.paths.row_start))
-        return tree_triton.tree_loss(hidden, self._rows_for(hidden, target), extra, target, self.paths, factor)
+        nodes = self.nodes
+        is_direct = nodes.sparse and not nodes.is_sharded and is_written_directly(nodes.weight, nodes.bias)
+        table = self.paths.whole(nodes.weight, nodes.bias) if is_direct else self._rows_for(hidden, target)
+        return tree_triton.tree_loss(hidden, table, extra, target, self.paths, factor, is_direct)
 
     def _plain_loss(self, hidden: Tensor, target: Tensor, features: Features | None) -> Tensor:
         table, route = self._rows_for(hidden, target), self.paths.route(target)
@@ -147,7 +156,7 @@ class HierarchicalSoftmax(MaxentHead):
         return tree_paths.tree_loss(hidden, table, extra, route, self.paths.root_rows)
 
     def _rows_for(self, hidden: Tensor, target: Tensor) -> NodeRows:
-        """A sparse gradient and a sharded table need the touched rows, which the host finds in its copy of the ids."""
+        """A COO gradient and a sharded table need the touched rows, which the host finds in its copy of the ids."""
         if not self.nodes.is_sharded and not (self.nodes.sparse and torch.is_grad_enabled()):
             return self.paths.whole(self.nodes.weight, self.nodes.bias)
         rows = upload(torch.from_numpy(self._plan(hidden, target).rows), hidden.device)

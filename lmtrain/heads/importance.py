@@ -6,16 +6,21 @@ The sum is an unbiased estimate of the other words' share of the normaliser, so 
 softmax's as K grows.
 """
 
+import torch
 from torch import Tensor
 from torch import distributed as dist
 from torch.nn import functional as F
 
+from lmtrain.heads.base import Head
 from lmtrain.heads.sampled import SampledHead, Scores
+from lmtrain.runtime import jit
+from lmtrain.runtime.arithmetic import autocast, autocast_dtype
 
 
 class ImportanceSampling(SampledHead):
     onnx_form = "softmax"
     is_plain_softmax = True
+    rows_per_word = 1
     corrects = True
     masks_hits = True
     adds_targets = True
@@ -23,8 +28,19 @@ class ImportanceSampling(SampledHead):
     def _sampled_loss(self, scores: Scores) -> Tensor:
         return -F.logsigmoid(scores.target - scores.negatives.logsumexp(2))
 
-    def _estimate(self, scores: Scores, losses: Tensor) -> Tensor:
-        return -losses
+    compute_loss_and_estimate = Head.compute_loss_and_estimate  # its loss is the estimate
+
+    def compute_loss(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
+        is_plain = self._groups(len(target)) == 1 and not self.cap and self.maxent is None
+        if torch.compiler.is_compiling() or not (is_plain and len(target) and jit.runs_triton(hidden)):
+            return super().compute_loss(hidden, target, context)
+        from lmtrain.heads.kernels.importance_triton import importance_loss
+
+        negatives, probs = self._draw(target[None])
+        ids, factor = torch.cat([target, negatives[0]]), autocast_dtype(hidden.device) or hidden.dtype
+        with autocast(hidden.device, None):
+            rows, biases = self.table.lookup(ids, hidden.dtype)
+            return importance_loss(hidden, rows, biases, ids, probs[0], self.options.negatives, factor)
 
 
 class DistributedImportance(ImportanceSampling):
@@ -39,12 +55,12 @@ class DistributedImportance(ImportanceSampling):
     is_plain_softmax = True
     shards_table = True
 
-    def _draw(self, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        negatives, negative_q, target_q = super()._draw(target)
-        if self.table.is_sharded and self.options.replacement:
-            dist.broadcast(negatives, 0)
-            negative_q = self.proposal.probs[negatives]
-        return negatives, negative_q, target_q
+    def _draw(self, target: Tensor) -> tuple[Tensor, Tensor]:
+        if not (self.table.is_sharded and self.options.replacement):
+            return super()._draw(target)
+        negatives = self.proposal.draw((len(target), self.options.negatives))
+        dist.broadcast(negatives, 0)
+        return negatives, self.proposal.probs[negatives]
 
     def _groups(self, tokens: int) -> int:
         return self.options.groups if self.table.is_sharded else super()._groups(tokens)

@@ -43,6 +43,7 @@ class Nce(SampledHead):
     """
 
     onnx_form = "softmax"
+    rows_per_word = 1
     corrects = True
 
     def _sampled_loss(self, scores: Scores) -> Tensor:
@@ -61,6 +62,7 @@ class NegativeSampling(SampledHead):
     """
 
     onnx_form = "softmax"
+    rows_per_word = 1
 
     def __init__(self, dim: int, corpus: Corpus, options: NegativeSamplingOptions) -> None:
         super().__init__(dim, corpus, options)

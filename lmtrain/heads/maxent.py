@@ -71,7 +71,7 @@ class MaxentHead(Head):
         if self.maxent is None or context is None:
             return None
         weight, bases = self.maxent.weight, self.maxent.bases(context[:, -self.scoring_context :], self.units)
-        fused = getattr(self.options, "fused", True) and jit.runs_compiled(weight)
+        fused = getattr(self.options, "fused", True) and jit.runs_compiled(weight) and not jit.runs_triton(weight)
         return Features(weight, bases, self.options.sparse, fused)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:

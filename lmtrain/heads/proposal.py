@@ -1,6 +1,6 @@
 """Distributions of negative words.
 
-With replacement, a draw costs O(1) and never leaves the device. Without, word i is included with probability
+Draws never leave the device. Without replacement, word i is included with probability
 
     π_i = min(1, c · q_i),   with c such that they sum to K
 
@@ -18,7 +18,6 @@ from torch.nn import functional as F
 from lmtrain.config.components import SampledOptions
 from lmtrain.runtime import jit
 from lmtrain.runtime.errors import InputError
-from lmtrain.runtime.transfer import upload
 from lmtrain.stats import WordCounts, as_array
 
 UNIGRAM_WEIGHTS: dict[str, Callable[[WordCounts, float], np.ndarray]] = {
@@ -79,22 +78,26 @@ class Proposal(nn.Module):
         if self.probs.shape != (words,) or not (self.probs > 0).all():
             raise InputError(f"the saved proposal doesn't fit the head's {words:,} ids")
 
-    def forward(self, target: Tensor, draws: int, certain: np.ndarray | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """For groups of targets [G, n]: (negatives [G, draws], their probabilities, the targets' probabilities).
+    def forward(self, target: Tensor, draws: int) -> tuple[Tensor, Tensor]:
+        """For groups of targets [G, n]: (negatives [G, draws], their probabilities)."""
+        negatives = self.draw((len(target), draws))
+        return negatives, self.probs[negatives]
 
-        With `certain` [G, m], which may be empty, a group's negatives are distinct and include those words.
-        """
-        if certain is not None:
-            negatives, probs = (upload(torch.from_numpy(part), target.device) for part in self.distinct(draws, certain))
-            return negatives, probs, self.probs[target]
-        shape, device = (len(target), draws), target.device
-        column = torch.randint(len(self.probs), shape, device=device)
-        kept = torch.rand(shape, dtype=torch.float64, device=device) < self.keep[column]
-        negatives = torch.where(kept, column, self.alias[column])
-        return negatives, self.probs[negatives], self.probs[target]
+    def draw(self, shape: tuple[int, int]) -> Tensor:
+        return self.by_alias(shape) if self.probs.is_cpu else self.by_search(shape)
 
-    def distinct_on_device(self, target: Tensor, draws: int, adds_targets: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """`forward` without replacement, in fixed shapes: a repeat keeps its place, with an infinite probability."""
+    def by_alias(self, shape: tuple[int, int]) -> Tensor:
+        column = torch.randint(len(self.probs), shape, device=self.probs.device)
+        kept = torch.rand(shape, dtype=torch.float64, device=column.device) < self.keep[column]
+        return torch.where(kept, column, self.alias[column])
+
+    def by_search(self, shape: tuple[int, int]) -> Tensor:
+        """It costs log |V| a draw, but a GPU needs only two launches for it."""
+        points = torch.rand(shape, dtype=torch.float64, device=self.probs.device)
+        return torch.searchsorted(self.running[:-1], points, right=True)
+
+    def distinct_on_device(self, target: Tensor, draws: int, adds_targets: bool) -> tuple[Tensor, Tensor]:
+        """`distinct` in fixed shapes: a repeat keeps its place, with an infinite probability."""
         words, device = len(self.probs), target.device
         starts = torch.rand(len(target), 1, dtype=torch.float64, device=device)
         points = (starts + torch.arange(min(draws, words), device=device)) / draws
@@ -104,19 +107,23 @@ class Proposal(nn.Module):
             negatives, order = torch.cat([target, negatives], 1).sort(stable=True)  # a target before its repeats
             probs = F.pad(probs, (target.shape[1], 0), value=1 / draws).gather(1, order)
             probs = probs.masked_fill(negatives.diff(prepend=negatives[:, :1] - 1) == 0, torch.inf)
-        return negatives, probs, self.probs[target]
+        return negatives, probs
 
-    def distinct(self, draws: int, certain: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A group with fewer words is filled with its last one. An infinite probability leaves those no weight."""
+    def distinct(self, target: Tensor, draws: int, adds_targets: bool) -> tuple[Tensor, Tensor]:
+        """`forward` without replacement, on a CPU.
+
+        A group with fewer words is filled with its last one. An infinite probability leaves those no weight.
+        """
+        certain = target.numpy() if adds_targets else np.empty((len(target), 0), np.int64)
         words, starts = len(self._running), torch.rand(len(certain), 1, dtype=torch.float64, device="cpu").numpy()
         points = (starts + np.arange(min(draws, words))) / draws
         drawn = np.searchsorted(self._running, points, side="right").clip(max=words - 1)
         if not certain.size:
-            return drawn, self._host_probs[drawn]
+            return torch.from_numpy(drawn), torch.from_numpy(self._host_probs[drawn])
         groups = [np.union1d(*parts) for parts in zip(drawn, certain, strict=True)]
         negatives = np.empty((len(groups), max(map(len, groups))), np.int64)
         probs = np.full(negatives.shape, np.inf)
         for ids, own_probs, group, sure in zip(negatives, probs, groups, certain, strict=True):
             ids[: len(group)], ids[len(group) :], own_probs[: len(group)] = group, group[-1], self._host_probs[group]
             own_probs[np.searchsorted(group, sure)] = 1 / draws
-        return negatives, probs
+        return torch.from_numpy(negatives), torch.from_numpy(probs)

@@ -6,7 +6,6 @@ normalises over every word.
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -16,7 +15,6 @@ from lmtrain.heads.kernels.softmax import soft_cap
 from lmtrain.heads.proposal import Proposal
 from lmtrain.heads.softmax import FlatHead
 from lmtrain.runtime.arithmetic import product
-from lmtrain.runtime.transfer import host_copy, on_host, paired
 from lmtrain.stats import Corpus
 
 _MASKED = -1e30  # finite, so that a token whose negatives are all masked still has finite gradients
@@ -63,13 +61,13 @@ class SampledHead(FlatHead):
     def _groups(self, tokens: int) -> int:
         return min(self.options.groups, tokens)
 
-    def _draw(self, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        certain = None
-        if not self.options.replacement and self.is_static(target):
-            return self.proposal.distinct_on_device(target, self.options.negatives, self.adds_targets)
-        if not self.options.replacement:
-            certain = on_host(target).numpy() if self.adds_targets else np.empty((len(target), 0), np.int64)
-        return self.proposal(target, self.options.negatives, certain)
+    def _draw(self, target: Tensor) -> tuple[Tensor, Tensor]:
+        """For groups of targets [G, n]: (negatives [G, K], their probabilities)."""
+        if self.options.replacement:
+            return self.proposal(target, self.options.negatives)
+        if target.is_cpu and not torch.compiler.is_compiling():
+            return self.proposal.distinct(target, self.options.negatives, self.adds_targets)
+        return self.proposal.distinct_on_device(target, self.options.negatives, self.adds_targets)
 
     def _estimate(self, scores: Scores, losses: Tensor) -> Tensor:
         """The targets' log-probabilities, with the normaliser estimated from the negatives."""
@@ -101,9 +99,8 @@ class SampledHead(FlatHead):
                 filled = torch.cat([values, values[torch.arange(-tokens % groups, device=values.device) % tokens]])
             return filled.unflatten(0, (groups, len(filled) // groups))
 
-        host = host_copy(target)
-        hidden, target = grouped(hidden), grouped(target) if host is None else paired(grouped(target), grouped(host))
-        negatives, negative_q, target_q = self._draw(target)
+        hidden, target = grouped(hidden), grouped(target)
+        (negatives, negative_q), target_q = self._draw(target), self.proposal.probs[target]
         rows, biases = self.table.lookup(torch.cat([target, negatives], 1), hidden.dtype)
         sizes = [target.shape[1], negatives.shape[1]]
         (target_rows, negative_rows), (target_bias, negative_bias) = rows.split(sizes, 1), biases.split(sizes, 1)

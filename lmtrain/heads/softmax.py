@@ -20,6 +20,7 @@ from lmtrain.stats.bands import BandWeights
 
 
 class FlatHead(MaxentHead):
+    is_capturable = True
     #: The soft cap on a pretrained model's logits, or 0.
     cap = 0.0
 

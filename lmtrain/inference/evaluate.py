@@ -21,6 +21,7 @@ from lmtrain.model.positions import Positions
 from lmtrain.runtime import ranks
 from lmtrain.runtime.arithmetic import true_float32
 from lmtrain.runtime.console import progress
+from lmtrain.runtime.transfer import paired, upload
 from lmtrain.stats import as_array
 
 SEGMENT, RUN_UP = 4096, 256
@@ -28,6 +29,7 @@ BATCH_SIZE = 32  # sequences on a rank
 _CHUNK = 256  # positions fed at once
 _CACHED_TOKENS = 8192  # positions whose keys and values a rank holds at once
 _BLOCK_ROWS = 1 << 16
+_UNREAD_CHUNKS = 256  # whose scores a GPU holds, so that the host seldom waits for it
 
 
 class Segments(NamedTuple):
@@ -90,11 +92,15 @@ def _chunks_of_rows(model: LanguageModel, text: Text, all_spans: Spans) -> Itera
         chunk = spans._replace(feed=spans.feed + offset)
         batch = gather(text, chunk, length, model.context_size, model.encoder.lookahead_tokens)
         row, column = np.nonzero(batch.targets.numpy() != IGNORE)
-        batch, scored = batch.to(device), torch.from_numpy(row * length + column).to(device)
+        scored = torch.from_numpy(row * length + column)
+        target = upload(batch.targets.flatten()[scored], device)  # heads check the host's copy, and so needn't wait
+        context = batch.context.flatten(0, 1)[scored]
         with _exactly(device):
-            positions, state = model.read(batch.inputs, batch.context, state)
-            positions = positions.flat().take(scored)
-        yield Scored(positions, batch.targets.flatten().index_select(0, scored), chunk.feed[row] + column)
+            inputs, _, contexts = batch.to(device)
+            positions, state = model.read(inputs, contexts, state)
+            positions = positions.flat().take(upload(scored, device))
+            paired(positions.context, context)
+        yield Scored(positions, target, chunk.feed[row] + column)
 
 
 def read_positions(
@@ -123,6 +129,7 @@ class Evaluator:
     def __init__(self, model: LanguageModel, text: Text, ranked: bool = False, last: bool = False) -> None:
         self._model, self._text, self._ranked = model, text, ranked
         self._tally, self._only = Tally(text, as_array(model.head.counts)), last_items(text) if last else None
+        self._unread: list[tuple[np.ndarray, Tensor, Tensor | None, dict[str, np.ndarray]]] = []
 
     def add(self, spans: Spans, on_chunk: Callable[[int], None] = lambda tokens: None) -> None:
         with _exactly(self._model.device):
@@ -136,18 +143,27 @@ class Evaluator:
     def _add_chunk(self, scored: Scored) -> None:
         positions, target, places = scored
         log_prob, extras = positions.log_prob(target), dict[str, np.ndarray]()
-        if (raw := positions.raw_scores(target)) is not None:
-            log_z = as_array(raw - log_prob)
-            extras |= {"log_z_mean": log_z, "log_z_std": np.square(log_z, dtype=np.float64)}
+        log_z = None if (raw := positions.raw_scores(target)) is None else raw - log_prob
         if self._ranked or (positions.can_rank and not self._model.head.calibrated):
             eos = self._text.eos
             of_end = positions.log_prob(torch.full_like(target, eos))
             is_behind_end = (of_end > log_prob) | ((of_end == log_prob) & (target > eos))
             extras |= ranking_metrics(self._text, places, as_array(positions.ranks(target)), as_array(is_behind_end))
-        self._tally.add(places, as_array(log_prob), extras)
+        self._unread.append((places, log_prob, log_z, extras))
+        if len(self._unread) == _UNREAD_CHUNKS:
+            self._read()
+
+    def _read(self) -> None:
+        for places, log_prob, log_z, extras in self._unread:
+            if log_z is not None:
+                moments = {"log_z_mean": as_array(log_z), "log_z_std": np.square(as_array(log_z), dtype=np.float64)}
+                extras = moments | extras
+            self._tally.add(places, as_array(log_prob), extras)
+        self._unread = []
 
     def result(self) -> Evaluation:
         """All ranks must call this."""
+        self._read()
         return self._tally.result(self._model.is_causal, self._model.head.calibrated)
 
 

@@ -27,6 +27,10 @@ class Input(nn.Module):
     is_plain_table = False
     #: The submodule that is a table with a full-width row for each word, or "" for itself. `run.init_from` copies it.
     word_table: str | None = None
+    #: Whether it reads no ids on the host when on a GPU, so that a CUDA graph can replay it.
+    is_capturable = False
+    #: About how many rows of its tables each distinct word of a batch touches. With 0, `fit` never shards them unasked.
+    rows_per_word = 0
     #: The ONNX graph that computes what it does: "table", "adaptive" or "features".
     #: Only a class's own declaration counts, since a subclass may compute something else.
     onnx_form: str | None = None

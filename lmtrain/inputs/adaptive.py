@@ -36,12 +36,12 @@ class AdaptiveInput(Input):
 
     def __init__(self, dim: int, corpus: Corpus, options: AdaptiveInputOptions) -> None:
         super().__init__(dim, corpus, options)
-        self.ranks, self.starts = corpus.ranks, np.array([0, *band_cutoffs(corpus, options.cutoffs)])
+        self.ranks, self.starts = corpus.ranks, np.array([0, *band_cutoffs(corpus, dim, options)])
         sizes = np.diff([*self.starts, self.vocab_size]).tolist()
         # As in the head, the first band is never sharded, and has a row for each cluster after its words.
         sizes[0] += len(sizes) - 1
         self.bands: Any = nn.ModuleList(
-            _Band(size, dim, band_width(dim, options.shrink, band), band > 0 and sharding_requested())
+            _Band(size, dim, band_width(dim, options, band), band > 0 and sharding_requested())
             for band, size in enumerate(sizes)
         )
 

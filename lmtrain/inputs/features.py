@@ -20,11 +20,11 @@ from lmtrain.inputs.table import STD
 from lmtrain.runtime import jit
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.limits import outside_graph
-from lmtrain.runtime.transfer import on_host, upload, upload_arrays
+from lmtrain.runtime.transfer import on_host, upload_arrays
 from lmtrain.sparse import Table, sharding_requested
 from lmtrain.sparse.gradients import sum_by
 from lmtrain.stats import Corpus
-from lmtrain.stats.sequences import history_hashes
+from lmtrain.stats.sequences import history_hashes, multipliers
 from lmtrain.stats.trees.build import learned_classes
 
 _SHORTEST = 3  # characters in an n-gram, where the word's two ends count as characters
@@ -63,8 +63,10 @@ def _code_points(words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
 class FeaturesInput(Input):
     onnx_form = "features"
     word_table = "words"
+    rows_per_word = 3
 
     word_classes: Tensor
+    multipliers: Tensor
 
     def __init__(self, dim: int, corpus: Corpus, options: FeaturesOptions) -> None:
         super().__init__(dim, corpus, options)
@@ -73,6 +75,8 @@ class FeaturesInput(Input):
         if options.word_order > 1:
             rows = min(max(int(corpus.counts.sum()) // _TOKENS_PER_ROW, self.vocab_size), _MOST_ROWS)
             self.ngrams = NgramTable(options.ngram_rows or rows, dim, sharded=sharded)
+            self.register_buffer("multipliers", multipliers(), persistent=False)
+        self.is_capturable = not options.character_order  # a word's character n-grams are found on the host
         if options.character_order:
             self.spellings = Table(options.character_rows or _ROWS_PER_WORD * self.vocab_size, dim, sharded=sharded)
             self._codes = _code_points(corpus.spellings())
@@ -81,7 +85,6 @@ class FeaturesInput(Input):
             self.classes = Table(count + 1, dim, sharded=sharded)  # the last is for words that the text lacks
             classes = np.zeros(self.vocab_size, np.int64) if corpus.restoring else learned_classes(corpus, count)
             self.register_buffer("word_classes", torch.from_numpy(classes))
-            self._host_classes = self.word_classes
             self.register_load_state_dict_post_hook(FeaturesInput.check_classes)
 
     @classmethod
@@ -90,15 +93,26 @@ class FeaturesInput(Input):
 
     @outside_graph
     def forward(self, ids: Tensor, before: Tensor | None = None) -> Tensor:
-        """`before` holds the ids that precede `ids`, as far as the text has any. Rows are found on the host."""
-        embedded = self._alone(ids)
+        """`before` holds the ids that precede `ids`, as far as the text has any."""
         if not self.history:
-            return embedded
-        text = on_host(ids) if before is None else torch.cat([on_host(before), on_host(ids)], 1)
-        padded = nn.functional.pad(text, (self.history + ids.shape[1] - text.shape[1], 0), value=-1)
-        hashes = history_hashes(padded.unfold(1, self.history + 1, 1).flatten(0, 1))[:, 1:]
-        rows = upload(hashes.T.remainder(self.ngrams.rows).unflatten(1, ids.shape), ids.device)
-        return sum(self.ngrams(rows), embedded)
+            return self._with_own_rows(self.words(ids), ids)
+        rows = self._ngram_rows(ids, before)
+        if not self.words.is_sharded:
+            return sum(self.ngrams(rows), self._with_own_rows(self.words(ids), ids))
+        (found,) = self.words.exchange.fetch([ids, rows], [[self.words.weight], [self.ngrams.weight]], sparse=True)
+        return self._with_own_rows(found.view(-1, *ids.shape, self.dim).sum(0), ids)
+
+    def _ngram_rows(self, ids: Tensor, before: Tensor | None) -> Tensor:
+        """[history, B, T]."""
+        text = ids if before is None else torch.cat([before, ids], 1)
+        if missing := self.history + ids.shape[1] - text.shape[1]:
+            text = nn.functional.pad(text, (missing, 0), value=-1)
+        if jit.runs_triton(self.ngrams.weight):
+            from lmtrain.inputs.features_triton import ngram_rows
+
+            return ngram_rows(text.long(), self.history, self.multipliers, self.ngrams.rows)
+        hashes = history_hashes(text.unfold(1, self.history + 1, 1).flatten(0, 1), self.multipliers)[:, 1:]
+        return hashes.T.remainder(self.ngrams.rows).unflatten(1, ids.shape)
 
     def tied_weights(self) -> nn.Parameter:
         return self.words.weight
@@ -106,13 +120,12 @@ class FeaturesInput(Input):
     @torch.no_grad()
     def word_vectors(self) -> Tensor:
         ids = torch.arange(self.vocab_size, device=self.words.weight.device)
-        return torch.cat([self._alone(block) for block in ids.split(_BLOCK_WORDS)])
+        return torch.cat([self._with_own_rows(self.words(block), block) for block in ids.split(_BLOCK_WORDS)])
 
-    def _alone(self, ids: Tensor) -> Tensor:
-        """The rows that depend on the word alone."""
-        embedded = self.words(ids)
+    def _with_own_rows(self, embedded: Tensor, ids: Tensor) -> Tensor:
+        """Adds the other rows that depend on the word alone."""
         if self.options.classes:
-            embedded = embedded + self.classes(upload(self._host_classes[on_host(ids)], ids.device))
+            embedded = embedded + self.classes(self.word_classes[ids])
         if self.options.character_order:
             words, place = np.unique(on_host(ids).numpy().reshape(-1), return_inverse=True)
             rows, owner = _character_rows(*self._codes, words, self.options.character_order, self.spellings.rows)
@@ -120,12 +133,12 @@ class FeaturesInput(Input):
             embedded = embedded + self._mean_rows(*found, device=ids.device).view(embedded.shape)
         return embedded
 
-    def _mean_rows(self, rows: np.ndarray, *arrays: np.ndarray, device: torch.device) -> Tensor:
-        owner, place, sizes = upload_arrays(arrays, device)
-        sums = sum_by(self.spellings(upload(torch.from_numpy(rows), device)), owner, len(sizes))
+    def _mean_rows(self, *arrays: np.ndarray, device: torch.device) -> Tensor:
+        rows, owner, place, sizes = upload_arrays(arrays, device)
+        sums = sum_by(self.spellings(rows), owner, len(sizes))
         return (sums / sizes[:, None]).index_select(0, place)
 
     def check_classes(self, _: object) -> None:
-        self._host_classes = loaded = self.word_classes.cpu()
+        loaded = self.word_classes.cpu()
         if loaded.min() < 0 or loaded.max() >= self.classes.rows:
             raise InputError(f"the saved word classes don't fit the input's {self.classes.rows - 1} classes")

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from lmtrain.config.components import TableOptions
 from lmtrain.inputs import Input
-from lmtrain.runtime.transfer import on_host, upload
 from lmtrain.sparse import Table, sharding_requested
 from lmtrain.stats import Corpus
 
@@ -35,6 +34,8 @@ class RowStart(NamedTuple):
 class TableInput(Table, Input):
     onnx_form = "table"
     is_plain_table = True
+    is_capturable = True
+    rows_per_word = 1
     word_table = ""
 
     def __init__(self, dim: int, corpus: Corpus, options: TableOptions) -> None:
@@ -47,8 +48,8 @@ class TableInput(Table, Input):
         self.history = 1  # there is none where a sequence begins
 
     def forward(self, ids: Tensor, before: Tensor | None = None) -> Tensor:
-        if self._start:  # on the host, which keeps a copy to find the distinct rows in
-            ids = upload(self._start.inputs(on_host(ids), is_beginning=before is None), ids.device)
+        if self._start:
+            ids = self._start.inputs(ids, is_beginning=before is None)
         return super().forward(ids)
 
     @torch.no_grad()

@@ -16,8 +16,8 @@ from lmtrain.model.copying import WindowPositions
 from lmtrain.model.pointer import Pointer, Window
 from lmtrain.model.positions import Positions
 from lmtrain.runtime.errors import InputError
-from lmtrain.runtime.transfer import on_host, upload
 from lmtrain.sparse import Table, sharding
+from lmtrain.sparse.exchange import Exchange
 from lmtrain.stats import Corpus
 
 
@@ -82,6 +82,15 @@ class LanguageModel(nn.Module):
     def is_causal(self) -> bool:
         return not self.encoder.lookahead_tokens
 
+    @property
+    def is_capturable(self) -> bool:
+        return all(part.is_capturable for part in (self.embedding, self.encoder, self.head))
+
+    def exchanges(self) -> list[Exchange]:
+        """Those that can have a fixed capacity. The other heads plan each batch on the host anyway."""
+        parts = [*self.embedding.modules(), *(self.head.modules() if self.head.has_static_loss else ())]
+        return [part.exchange for part in parts if isinstance(part, Table) and part.is_sharded]
+
     def sharded_rows(self) -> dict[str, int]:
         """The parameters of which this rank holds only its own rows, each with its number of rows on all ranks."""
         tables = ((name, part) for name, part in self.named_modules() if isinstance(part, Table) and part.is_sharded)
@@ -127,6 +136,6 @@ class LanguageModel(nn.Module):
         hidden = encoder.drop(hidden)
         if self.pointer:
             window, copied = self.pointer(hidden, inputs[:, : hidden.shape[1]], copied)
-        if history:  # uploaded anew, so that the host keeps a copy to hash
-            before = (upload(torch.cat([*map(on_host, before), on_host(inputs)], 1)[:, -history:], inputs.device),)
+        if history:
+            before = ((inputs if inputs.shape[1] >= history else torch.cat([*before, inputs], 1))[:, -history:],)
         return hidden, window, (*before, *(part.detach() for part in (*copied, *state)))

@@ -12,6 +12,7 @@ from lmtrain.model.pointer import Window, held_ids, log_attention, mixed, refere
 from lmtrain.model.pointer_cpu import fused_loss
 from lmtrain.model.positions import Positions
 from lmtrain.runtime import jit
+from lmtrain.runtime.arithmetic import autocast
 from lmtrain.runtime.limits import outside_graph
 
 
@@ -108,7 +109,11 @@ class WindowPositions(CopyingPositions):
         For an exact head, that gives the mixture's gradient. For a sampled head, the share rests on an estimate.
         """
         losses, from_head = self.head.losses_and_estimates(self.hidden, target, self.context)
-        with torch.autocast(target.device.type, enabled=False):
+        if jit.runs_triton(self._window.queries, from_head):
+            from lmtrain.model.pointer_triton import copy_loss
+
+            return copy_loss(self._window, target, losses, from_head)
+        with autocast(target.device, None):
             loss = fused_loss if jit.runs_compiled(self._window.queries, from_head) else reference_loss
             total, shares = loss(self._window, target, from_head)
         return total + (shares * (losses - losses.detach())).sum()

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lmtrain.heads.arguments import IGNORE_INDEX
+from lmtrain.runtime.arithmetic import autocast
 
 _OUTSIDE = -1e30  # finite, so that a window without the target still has finite gradients
 _BLOCK = 512  # positions that are scored at once, so that memory is linear in the length
@@ -93,10 +94,16 @@ class Pointer(nn.Module):
 
     def forward(self, hidden: Tensor, ids: Tensor, state: tuple[Tensor, ...]) -> tuple[Window, tuple[Tensor, ...]]:
         """For the states [B, T, dim] that follow `ids` [B, T]."""
-        queries, own, following, sentinel = self.projection(hidden).to(self.by_distance.dtype).split(self.width, 2)
+        dtype = self.by_distance.dtype
+        if hidden.is_cpu:
+            projected = self.projection(hidden).to(dtype)
+        else:  # so small a product takes a GPU less time than autocast's copies would
+            with autocast(hidden.device, None):
+                projected = self.projection(hidden.to(dtype))
+        queries, own, following, sentinel = projected.split(self.width, 2)
         past_keys, past_ids, before = state or (own[:, :0].detach(), ids[:, :0], torch.zeros_like(own[:, :1]))
         keys = own + torch.cat([before, following[:, :-1]], 1)
         all_keys, ids = torch.cat([past_keys, keys.detach()], 1), torch.cat([past_ids, ids], 1)
-        window = Window(queries, sentinel[..., 0] + SENTINEL, keys, all_keys, ids, self.by_distance)
+        window = Window(queries, sentinel.squeeze(2) + SENTINEL, keys, all_keys, ids, self.by_distance)
         first = max(0, ids.shape[1] - (self.size - 1))
         return window, (all_keys[:, first:], ids[:, first:], following[:, -1:])

@@ -9,6 +9,7 @@ import atexit
 import os
 import socket
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -37,6 +38,7 @@ class Place(NamedTuple):
 
 
 ALONE = Place(0, 1)
+_POLL_SECONDS = 0.25
 
 _control_groups = WeakKeyDictionary[Any, dict[str, Any]]()  # by the default group that they belong to, and by name
 _this_thread = threading.local()
@@ -84,6 +86,24 @@ def sum_numbers(values: Sequence[float]) -> list[float]:
     return totals.tolist()
 
 
+class Poll:
+    """For a question that the ranks might ask each other before every step. They do so four times a second at most."""
+
+    def __init__(self) -> None:
+        self._interval, self._calls, self._asked_at = 1, 0, time.monotonic()
+
+    def sums(self, values: Sequence[float]) -> list[float] | None:
+        """`sum_numbers` in the calls whose turn it is. All ranks must call it equally often."""
+        self._calls += 1
+        if self._calls < self._interval:
+            return None
+        *totals, seconds = sum_numbers([*values, (time.monotonic() - self._asked_at) / place().world])
+        if place() != ALONE:
+            self._interval = int(min(self._calls * _POLL_SECONDS / max(seconds, 1e-9), 2 * self._calls))
+        self._calls, self._asked_at = 0, time.monotonic()
+        return totals
+
+
 def gather_objects(value: Any) -> list[Any]:
     """Every rank's value, on every rank."""
     values = [value] * place().world
@@ -121,10 +141,10 @@ def all_gather_rows(rows: Tensor, counts: Sequence[int]) -> Tensor:
     return torch.cat([part[:count] for part, count in zip(all_gather(padded), counts, strict=True)])
 
 
-def all_to_all(rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-    """Sends sent[r] consecutive rows to rank r, and returns those that the ranks sent here, end to end."""
-    arrived = rows.new_empty(sum(received), *rows.shape[1:])
-    dist.all_to_all_single(arrived, rows.contiguous(), list(received), list(sent))
+def all_to_all(rows: Tensor) -> Tensor:
+    """Sends the r-th of W equal parts to rank r, and returns those that the ranks sent here, end to end."""
+    arrived = torch.empty_like(rows)
+    dist.all_to_all_single(arrived, rows)
     return arrived
 
 

@@ -1,4 +1,4 @@
-"""Moving ids between the host and a device without making the host wait.
+"""Moving values between the host and a device without making the host wait.
 
 Reading a tensor from a GPU waits for all the work queued before it. Batches start on the host, so `upload` leaves a
 reference to the host's copy on the device's. Range checks and layouts then read that copy. On a CPU the two are one.
@@ -10,7 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_HOST_COPY = "_lmtrain_host_copy"
+_HOST_COPY, _VOUCHED = "_lmtrain_host_copy", "_lmtrain_vouched"
+
+#: How many steps the host may queue beyond the last one whose figures it has read. The GPU then never runs dry.
+STEPS_AHEAD = 2
 
 
 def upload(host: Tensor, device: torch.device) -> Tensor:
@@ -18,6 +21,23 @@ def upload(host: Tensor, device: torch.device) -> Tensor:
     if device.type == "cpu":
         return host
     return paired(host.contiguous().pin_memory().to(device, non_blocking=True), host)
+
+
+def upload_into(tensor: Tensor, host: Tensor) -> None:
+    tensor.copy_(host if tensor.is_cpu or tensor.is_meta else host.pin_memory(), non_blocking=True)
+
+
+class Download:
+    """Values on their way to the host. Reading them waits only for the work that was queued before they were sent."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._host = tensor.detach().to("cpu", non_blocking=True, copy=True)
+        self._arrival = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def sum(self) -> float:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return float(self._host.sum())
 
 
 def upload_arrays(arrays: Sequence[np.ndarray], device: torch.device) -> Sequence[Tensor]:
@@ -33,6 +53,20 @@ def paired(tensor: Tensor, host: Tensor) -> Tensor:
     if not tensor.is_cpu and not tensor.is_inference():  # an inference tensor doesn't count its changes
         setattr(tensor, _HOST_COPY, (host, _changes(tensor)))
     return tensor
+
+
+def vouch(targets: Tensor) -> Tensor:
+    """Records that all are in range, as is their context, and that none is ignored. No head then needs to look."""
+    setattr(targets, _VOUCHED, _changes(targets))
+    return targets
+
+
+def is_vouched(targets: Tensor) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and hasattr(targets, _VOUCHED)
+        and vars(targets)[_VOUCHED] == _changes(targets)
+    )
 
 
 def host_copy(tensor: Tensor) -> Tensor | None:

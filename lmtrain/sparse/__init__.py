@@ -5,16 +5,15 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lmtrain.runtime import ranks
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.limits import first_order, outside_graph
-from lmtrain.runtime.transfer import host_copy, upload_arrays
-from lmtrain.sparse.exchange import fetch_rows
-from lmtrain.sparse.gradients import row_gradient, sum_by
+from lmtrain.sparse import persistent
+from lmtrain.sparse.exchange import Exchange
+from lmtrain.sparse.gradients import row_gradient
 
 _BLOCK_ROWS = 1 << 16
 _sharding = ContextVar("sharding", default=False)
@@ -37,21 +36,19 @@ def sharding_requested() -> bool:
 class _Rows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: Tensor, ids: Tensor, sparse: bool, unique: bool) -> Tensor:
-        host, ids = None if ids.is_cpu or unique else host_copy(ids), ids.reshape(-1)
-        ctx.save_for_backward(ids)
-        ctx.host_ids = None if host is None else host.reshape(-1).long()
-        ctx.shape, ctx.sparse, ctx.unique = matrix.shape, sparse, unique
+        ctx.save_for_backward(ids := ids.reshape(-1))
+        ctx.matrix, ctx.sparse, ctx.unique = matrix, sparse, unique
         return matrix.index_select(0, ids)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (ids,), unique = ctx.saved_tensors, ctx.unique
-        if ctx.host_ids is not None:  # the host finds the distinct rows, so that fewer are updated and exchanged
-            ids, place = upload_arrays(np.unique(ctx.host_ids.numpy(), return_inverse=True), grad.device)
-            grad, unique = sum_by(grad, place, len(ids)), True
+        (ids,), matrix = ctx.saved_tensors, ctx.matrix
+        if ctx.sparse and persistent.is_written_directly(matrix):
+            persistent.opened(matrix).add(persistent.Runs.of(ids.long()), grad)
+            return (None,) * 4
         rows = ids.clone()  # autograd may add to a gradient in place
-        return row_gradient(rows, grad.contiguous(), ctx.shape, unique=unique, sparse=ctx.sparse), *[None] * 3
+        return row_gradient(rows, grad.contiguous(), matrix.shape, unique=ctx.unique, sparse=ctx.sparse), *[None] * 3
 
 
 class Table(nn.Module):
@@ -66,6 +63,7 @@ class Table(nn.Module):
 
     def _allocate(self, rows: int, dim: int, *, std: float, sparse: bool, sharded: bool) -> None:
         self.rows, self.sparse, self.place = rows, sparse, ranks.place() if sharded else ranks.ALONE
+        self.exchange = Exchange()
         self.weight = nn.Parameter(torch.zeros(len(range(rows)[self.place.owned_rows()]), dim))
         # Every rank draws every block, so the values don't depend on the placement and the whole is never held.
         for start in range(0, rows if std else 0, _BLOCK_ROWS):
@@ -86,7 +84,7 @@ class Table(nn.Module):
     @outside_graph
     def forward(self, ids: Tensor) -> Tensor:
         if self.is_sharded:
-            return fetch_rows(ids, self.place.world, self.sparse, self.weight)
+            return self.exchange.fetch([ids], [[self.weight]], self.sparse)[0].unflatten(0, ids.shape)
         return self._rows(self.weight, ids)
 
     def _rows(self, matrix: Tensor, ids: Tensor, unique: bool = False) -> Tensor:
@@ -127,6 +125,7 @@ class OutputTable(Table):
     def lookup(self, ids: Tensor, dtype: torch.dtype, *, unique: bool = False) -> tuple[Tensor, Tensor]:
         """(weights, biases). `unique` promises sorted ids without repeats, and spares their gradient a sort."""
         if self.is_sharded:
-            both = fetch_rows(ids, self.place.world, self.sparse, self.weight, self.bias).to(dtype)
-            return both[..., :-1], both[..., -1]
+            found = self.exchange.fetch([ids], [[self.weight, self.bias]], self.sparse)
+            weights, biases = (part.unflatten(0, ids.shape).to(dtype) for part in found)
+            return weights, biases
         return self._rows(self.weight, ids, unique).to(dtype), self._rows(self.bias, ids, unique).to(dtype)

@@ -1,11 +1,7 @@
-"""Adam's update on some rows of a tensor, compiled for a CPU and in plain torch, and the checks before it.
-
-The optimizer must first know that each gradient's rows are unique and in range, and its norm. On a GPU these facts are
-computed for all gradients and then read together, so the host waits once.
-"""
+"""Adam's update on some rows of a tensor, compiled for a CPU and in plain torch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,19 +11,22 @@ from torch import Tensor
 
 from lmtrain.runtime import jit
 from lmtrain.runtime.errors import InputError
-from lmtrain.sparse.gradients import padded_unique, require_rows, rows_and_values, sum_by
+from lmtrain.sparse.gradients import require_rows, rows_and_values, sum_by
 
 _AHEAD = 8  # rows, whose first cache lines are asked for early
-_WIDEST_TRITON_ROW = 8192
 
 
 class Step(NamedTuple):
-    grad_scale: float  # from clipping
     beta1: float
     beta2: float
     step_size: float  # the rate, with both bias corrections folded in
     eps: float
     shrink: float  # 1 - rate * weight decay
+    grad_scale: float = 1.0  # from clipping
+
+    def rates(self) -> tuple[float, ...]:
+        """As the kernels take them."""
+        return 1 - self.beta1, 1 - self.beta2, self.step_size, self.eps, self.shrink
 
 
 def update_reference(
@@ -105,16 +104,11 @@ def update(param: Tensor, rows: Tensor | None, grad: Tensor, first: Tensor | Non
     """`update_reference`, in one pass over memory where the tensors allow."""
     state = [param, second] if first is None else [param, first, second]
     is_flat = param.dim() and grad.numel() and all(tensor.is_contiguous() for tensor in state)
-    constants = step._replace(beta1=1 - step.beta1, beta2=1 - step.beta2)
-    if is_flat and jit.runs_triton(grad, *state) and param.numel() <= _WIDEST_TRITON_ROW * len(param):
-        from lmtrain.sparse import adam_triton
-
-        adam_triton.update(param, rows, grad, first, second, *constants)
-    elif is_flat and jit.runs_compiled(grad, *state):
+    if is_flat and jit.runs_compiled(grad, *state):
         w, g, v = (jit.array(tensor).reshape(len(tensor), -1) for tensor in (param, grad, second))
         m = np.empty((len(w), 0), np.float32) if first is None else jit.array(first).reshape(w.shape)
         ids = np.arange(len(w)) if rows is None else jit.array(rows)
-        _update(w, ids, g, m, v, np.array(constants, np.float32), jit.threads())
+        _update(w, ids, g, m, v, np.array([step.grad_scale, *step.rates()], np.float32), jit.threads())
     else:
         update_reference(param, rows, grad, first, second, step)
     torch.autograd.graph.increment_version(param)
@@ -129,59 +123,19 @@ def moment_dtype(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
-def inspect_gradients(
-    params: Sequence[Tensor], repeating: set[Tensor], measured: Sequence[Sequence[Tensor]]
-) -> tuple[dict[Tensor, Gradient], list[float]]:
-    """(the gradients, the squared norm of those of each list in `measured`).
-
-    `repeating` collects the parameters whose rows have come with repeats. Finding that out costs a second wait.
-    """
-    found = {}
-    for param in params:
-        assert param.grad is not None
-        rows, values = rows_and_values(param.grad)
-        if param.grad.shape != param.shape or (rows is not None and values.shape != (len(rows), *param.shape[1:])):
-            raise InputError(f"a gradient of shape {list(param.grad.shape)} doesn't fit its shape {list(param.shape)}")
-        found[param] = Gradient(rows, values)
-    squares = [_squared_norm([found[param].values for param in part if param.is_cpu]) for part in measured]
-    for device in {param.device for param in params if not param.is_cpu}:
-        raw = {param: found[param] for param in params if param.device == device}
-        checked, norms = _read(raw, repeating, [[param for param in part if param in raw] for part in measured])
-        found |= checked
-        squares = [square + norm * norm for square, norm in zip(squares, norms, strict=True)]
-    return found, squares
+def checked_gradient(param: Tensor) -> Gradient:
+    """On a GPU, finding a sparse gradient's distinct rows makes the host wait."""
+    assert param.grad is not None
+    rows, values = rows_and_values(param.grad)
+    if param.grad.shape != param.shape or (rows is not None and values.shape != (len(rows), *param.shape[1:])):
+        raise InputError(f"a gradient of shape {list(param.grad.shape)} doesn't fit its shape {list(param.shape)}")
+    if rows is not None and len(rows) and not rows.is_cpu:
+        rows, place = rows.unique(return_inverse=True)
+        require_rows(int(rows[0]), int(rows[-1]), len(param))
+        values = sum_by(values, place, len(rows))
+    return Gradient(rows, values)
 
 
-def _squared_norm(tensors: list[Tensor]) -> float:
+def squared_norm(tensors: Iterable[Tensor]) -> float:
     flat = (tensor.reshape(-1).to(moment_dtype(tensor)) for tensor in tensors)
-    return float(sum(torch.dot(values, values) for values in flat))
-
-
-def _read(
-    raw: dict[Tensor, Gradient], repeating: set[Tensor], measured: list[list[Tensor]]
-) -> tuple[dict[Tensor, Gradient], list[float]]:
-    found, with_rows, facts = dict(raw), {}, []
-    for param, (rows, values) in raw.items():
-        if rows is not None and len(rows):
-            if param in repeating:
-                rows, place = padded_unique(rows, len(rows))
-                values = sum_by(values, place, len(rows))
-                found[param] = Gradient(rows, values)
-            with_rows[param] = rows
-            facts += [rows[0], rows[-1], (rows[1:] > rows[:-1]).sum()]
-    parts = [torch.stack(facts)] if facts else []
-    for part in filter(None, measured):
-        gradients = [found[param].values.to(moment_dtype(param)) for param in part]
-        parts.append(torch.nn.utils.get_total_norm(gradients, foreach=True).double()[None])
-    read = torch.cat(parts).cpu() if parts else torch.empty(0)
-
-    row_facts = dict(zip(with_rows, read[: len(facts)].view(-1, 3).long().tolist(), strict=True))
-    if unsorted := {param for param, rows in with_rows.items() if row_facts[param][2] + 1 < len(rows)} - repeating:
-        repeating |= unsorted
-        return _read(raw, repeating, measured)
-    for param, (first, last, ascents) in row_facts.items():
-        require_rows(first, last, len(param))
-        rows, values = with_rows[param][: ascents + 1], found[param].values[: ascents + 1]
-        found[param] = Gradient(rows, values)
-    norms = iter(read[len(facts) :].tolist())
-    return found, [next(norms) if part else 0.0 for part in measured]
+    return float(sum(torch.dot(values, values).cpu() for values in flat))

@@ -1,7 +1,7 @@
 """Row-sparse gradients are ordinary sparse COO tensors.
 
 On a CPU their row ids are unique and sorted. On a GPU they may repeat, because counting the distinct ones would make
-the host wait. The optimizer sums the repeats.
+the host wait. The optimizer sums the repeats. In `fit`, a GPU has persistent gradients instead.
 """
 
 import torch
@@ -10,7 +10,9 @@ from torch import Tensor
 from lmtrain.runtime.errors import InputError
 
 
-def row_gradient(rows: Tensor, values: Tensor, shape: torch.Size, *, unique: bool, sparse: bool = True) -> Tensor:
+def row_gradient(
+    rows: Tensor, values: Tensor, shape: torch.Size, *, unique: bool = False, sparse: bool = True
+) -> Tensor:
     """The gradient of a table with `values` at `rows`. `unique` promises sorted rows without repeats."""
     if not sparse and not values.is_cpu:
         return sum_by(values, rows, shape[0])
@@ -53,11 +55,3 @@ def sum_by(values: Tensor, index: Tensor, size: int) -> Tensor:
     """On a GPU `index_add` uses atomics, whose order varies between runs. `index_put` sorts."""
     zeros = values.new_zeros(size, *values.shape[1:])
     return zeros.index_add_(0, index, values) if values.is_cpu else zeros.index_put_((index,), values, accumulate=True)
-
-
-def padded_unique(ids: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """`torch.unique` with the inverse, but without a wait: repeats of the greatest id fill the result up to `size`."""
-    ordered, order = ids.flatten().sort()
-    place = (ordered.diff(prepend=ordered[:1]) != 0).cumsum(0)
-    unique = ordered[-1:].repeat(size).scatter_(0, place, ordered)
-    return unique, torch.empty_like(place).scatter_(0, order, place).view(ids.shape)

@@ -1,16 +1,18 @@
 """Bands of words by frequency, with narrower rows for rarer words. The adaptive input and head share them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from torch import nn
 
+from lmtrain.config import BandOptions
 from lmtrain.stats import WordCounts
 
 _NARROWEST = 8
 _CANDIDATES = 200
+_LOGIT_OVERHEAD = 16  # its exponential and its memory traffic take as long as this many more columns
 
 
 class BandWeights(NamedTuple):
@@ -20,18 +22,19 @@ class BandWeights(NamedTuple):
     projections: list[nn.Parameter]  # [dim, width] of each later band
 
 
-def cheapest_cutoffs(probs: np.ndarray) -> list[int]:
-    """The cutoffs with the fewest expected logits a token, for probabilities in falling order."""
+def cheapest_cutoffs(probs: np.ndarray, logit_cost: Callable[[int], float]) -> list[int]:
+    """The cutoffs with the least expected cost a token, for probabilities in falling order."""
     words = len(probs)
     tails = min(max(1, round(math.log10(words)) - 2), 4)
     points = np.unique(np.geomspace(1, words, _CANDIDATES).round().astype(int))
     mass = np.cumsum(probs)[points - 1]
     # A cluster from one point to a later one costs its size, as often as a token falls in it.
-    cluster_cost = np.where(points[:, None] < points, (mass - mass[:, None]) * (points - points[:, None]), np.inf)
-    cost, starts = points.astype(float), []
-    for _ in range(tails):
-        starts.append((cost[:, None] + cluster_cost).argmin(0))
-        cost = (cost[:, None] + cluster_cost).min(0)
+    logits = np.where(points[:, None] < points, (mass - mass[:, None]) * (points - points[:, None]), np.inf)
+    cost, starts = points * logit_cost(0), []
+    for band in range(1, tails + 1):
+        totals = cost[:, None] + logits * logit_cost(band)
+        cost = totals.min(0)
+        starts.append(totals.argmin(0))
     cutoffs, end = [], len(points) - 1
     for start in reversed(starts):
         end = start[end]
@@ -39,10 +42,17 @@ def cheapest_cutoffs(probs: np.ndarray) -> list[int]:
     return cutoffs[::-1]
 
 
-def band_cutoffs(counts: WordCounts, given: Sequence[int]) -> list[int]:
+def band_cutoffs(counts: WordCounts, dim: int, options: BandOptions) -> list[int]:
+    """Stored models find their cutoffs here again. With `shrink` set, those give the fewest logits."""
+
+    def logit_cost(band: int) -> float:
+        return 1.0 if options.shrink else band_width(dim, options, band) + _LOGIT_OVERHEAD
+
     probs = counts.unigram[counts.by_frequency]
-    return [cutoff for cutoff in given or cheapest_cutoffs(probs) if cutoff < len(probs)]
+    return [cutoff for cutoff in options.cutoffs or cheapest_cutoffs(probs, logit_cost) if cutoff < len(probs)]
 
 
-def band_width(dim: int, shrink: float, band: int) -> int:
+def band_width(dim: int, options: BandOptions, band: int) -> int:
+    """The papers shrink by 4, from widths of 512 and more. A narrower model's rare words would get too little."""
+    shrink = options.shrink or (4 if dim >= 512 else 2)
     return max(min(dim, _NARROWEST), int(dim / shrink**band))

@@ -27,7 +27,7 @@ def require_own_folder(folder: Path) -> None:
     """A run may share its folder with logs and notes, but not with a model, or with files that it would replace."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"run.dir: {folder} is a file, not a folder")
-    if _is_run(folder):
+    if is_run(folder):
         return
     has_checkpoints = any(folder.glob("step-*.ckpt"))  # resuming checks that they are this run's
     found = _matches(folder, ("config.yaml", "vocab.json", _FILE) if has_checkpoints else _OWN_FILES + _OTHER_MODELS)
@@ -43,7 +43,7 @@ def _matches(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return [path for path in entries if any(map(path.match, patterns))]
 
 
-def _is_run(folder: Path) -> bool:
+def is_run(folder: Path) -> bool:
     try:
         return json.loads((folder / _FILE).read_bytes())["format"] == "lmtrain-run"
     except (FileNotFoundError, ValueError, KeyError, TypeError):

@@ -6,24 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from lmtrain.config.data import SPLITS
 from lmtrain.config.loader import stored_config
-from lmtrain.config.schema import Config
+from lmtrain.config.schema import FREE_KEYS, LOCATION_KEYS, Config
 from lmtrain.data.origin import Origin
 from lmtrain.data.row_sample import RowSample
 from lmtrain.data.stream import Position
 from lmtrain.data.vocabulary import Vocabulary
 from lmtrain.runtime.errors import InputError
-
-_FREE_IN_TRAINER = (
-    *("accelerator", "devices", "num_nodes", "shard_embeddings", "shard_head", "compile"),
-    *("max_steps", "max_epochs", "max_time", "patience", "val_every_steps", "log_every_steps"),
-    *("callbacks", "loggers", "profiler"),
-)
-# These keys don't change what is learned.
-_FREE = ("run.dir", "data.cache_dir", "checkpoint.", "wandb.", *(f"trainer.{key}" for key in _FREE_IN_TRAINER))
-# These keys say where the text is. Files may move, so the text itself is compared instead.
-_LOCATIONS = ("data.dataset", "data.name", "data.revision", *(f"data.{split}" for split in SPLITS), "vocab.file")
 
 
 @dataclass
@@ -101,9 +90,9 @@ def require_same_run(old: Config, new: Config, origin: object, same_text: bool =
     changes = {
         key: f"\n  {key}: {before.get(key, '(unset)')} -> {after.get(key, '(unset)')}"
         for key in before | after
-        if before.get(key) != after.get(key) and not key.startswith(_FREE)
+        if before.get(key) != after.get(key) and not key.startswith(FREE_KEYS)
     }
-    if lines := "".join(line for key, line in changes.items() if key not in _LOCATIONS):
+    if lines := "".join(line for key, line in changes.items() if key not in LOCATION_KEYS):
         advice = "Choose another run.dir, or continue that run with --config and the config.yaml in its folder"
         raise InputError(f"{origin} holds a run with a different config:{lines}\n{advice}")
     if not same_text:

@@ -1,10 +1,13 @@
 """When `lmtrain fit` validates and stops."""
 
 import sys
+from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Timer
 
+from lmtrain.runtime import ranks
 from lmtrain.runtime.console import say
 from lmtrain.storage.run_state import Progress
 from lmtrain.training.schedule import Limits
@@ -42,6 +45,21 @@ class Cadence(Callback):
         if self.is_over(progress) and not self._limits.are_reached(progress):
             say(f"stopping: {self._patience} validation(s) in a row were no better than step {progress.best_step:,}")
             trainer.should_stop = True
+
+
+class TimeLimit(Timer):
+    """Lightning's own would make the ranks confer, and wait for their GPUs, after every step."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(timedelta(seconds=seconds), verbose=False)
+        self._poll = ranks.Poll()
+
+    @property
+    def state_key(self) -> str:
+        return "Timer"
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        trainer.should_stop |= any(self._poll.sums([(self.time_remaining() or 0.0) <= 0]) or ())
 
 
 def _validate_next(trainer: Trainer, is_due: bool) -> None:

@@ -7,13 +7,11 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.pytorch.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
@@ -26,12 +24,13 @@ from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError, TrainingError
 from lmtrain.storage.checkpoint import Checkpoint, checkpoints_in, read_checkpoint
 from lmtrain.storage.run_state import Progress, require_same_run
-from lmtrain.training.cadence import Cadence
+from lmtrain.training.cadence import Cadence, TimeLimit
 from lmtrain.training.checkpoint_io import AtomicCheckpointIO
 from lmtrain.training.datamodule import TextDataModule
 from lmtrain.training.group import process_group
 from lmtrain.training.jsonl_logger import JsonlLogger
 from lmtrain.training.module import LanguageModelModule
+from lmtrain.training.placement import placed
 from lmtrain.training.precision import precision_for, training_arithmetic
 from lmtrain.training.preemption import Preempted, Preemption, requeue
 from lmtrain.training.reporting import ProgressReport, Throughput
@@ -100,11 +99,12 @@ def _run(config: Config, device: torch.device, more_callbacks: Sequence[Callback
             lowest = "its floor" if config.optim.floor else "zero"
             say(f"the learning rate falls to {lowest} at step {schedule.decay_steps:,}")
 
+        config = placed(config, data.corpus.unigram, on_gpus=device.type == "cuda")
         module = _first_rank_first(lambda: _built(LanguageModelModule(config, data, _saved=checkpoint)))
         with ranks.together():  # only now, so that bad input leaves no folder
             if ranks.place().rank == 0:
                 folder.lock()
-        timer = [Timer(timedelta(seconds=options.max_seconds), verbose=False)] if options.max_seconds else []
+        timer = [TimeLimit(options.max_seconds)] if options.max_seconds else []
         callbacks = [Preemption(), *timer, *callbacks, cadence, Throughput(), ProgressReport(report_last=False), folder]
         trainer = _trainer(options, limits, device, folder.path, callbacks, loggers)
         stop = _train(trainer, module, folder, checkpoint.path if checkpoint else None, wandb)

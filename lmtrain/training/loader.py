@@ -75,7 +75,7 @@ class _TrainingLoader:
         first, position = (progress.epoch_batches, progress.position) if epoch == progress.epochs else (0, None)
         renamed = self._ids_in_pass(epoch)
         with closing(self._plan(epoch, first, position)) as plan:
-            ready: list[TrainingBatch] = []  # one batch ahead, so that its copy is queued before the step's wait
+            ready: list[TrainingBatch] = []  # one batch ahead, so that its copy is queued early
             for index, (text, planned, after) in enumerate(plan, first):
                 batch = self.make_batch(text, planned, renamed).to(self._device)
                 ready.append(TrainingBatch(batch, planned.continues, planned.spans.tokens(), index, after))

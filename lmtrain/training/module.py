@@ -1,13 +1,14 @@
 """The LightningModule.
 
-DDP's reducer averages the encoder's gradients. The input and the head stay out of it. Their sharded tables return
-gradients to the owning ranks during the backward pass, and their other parameters exchange touched rows after it.
+DDP's reducer averages the gradients of the encoder and of copying. The input and the head stay out of it. Their sharded
+tables return gradients to the owning ranks during the backward pass, and their other parameters exchange touched rows
+after it.
 
-All random draws are seeded from the batch's number, and `progress` changes only in an optimizer step. A checkpoint
-taken at any moment therefore describes the end of a step, and needs no generator state.
+`progress` changes only in an optimizer step, so a checkpoint taken at any moment describes the end of a step.
 """
 
 import time
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,8 @@ from lmtrain.inference.evaluate import Evaluator, score_spans
 from lmtrain.inference.evaluation import Evaluation
 from lmtrain.model import LanguageModel, wants_sharding
 from lmtrain.runtime import ranks
+from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError, require_finite
-from lmtrain.sparse.exchange import average_gradients
 from lmtrain.storage.checkpoint import Checkpoint, run_entries
 from lmtrain.storage.folders import open_model
 from lmtrain.storage.run_state import Progress, RunState, require_same_run
@@ -35,9 +36,8 @@ from lmtrain.training.optimizer import RunOptimizer
 from lmtrain.training.refusals import check_sharded_saving, check_trainer
 from lmtrain.training.schedule import Limits, Schedule
 from lmtrain.training.setup import compile_for_training, empty_model, new_model
+from lmtrain.training.steps import Steps, steps_ahead
 from lmtrain.training.strategy import reduce_repeatably
-
-_ENCODER_DRAWS, _HEAD_DRAWS = 0, 1
 
 
 class LanguageModelModule(LightningModule):
@@ -45,17 +45,16 @@ class LanguageModelModule(LightningModule):
 
     model: LanguageModel
     schedule: Schedule
+    steps: Steps | None = None  # during training
 
     def __init__(self, config: Config, data: TextDataModule, *, _saved: Checkpoint | None = None) -> None:
         super().__init__()
         self.data = data
         self.config, self._saved = config, _saved
-        self.carried: State = ()  # the encoder's state after the last optimizer step
+        self._carried: State = ()  # the encoder's state that training starts from
         self.evaluation: Evaluation | None = None  # the latest one
         self.anchor = nn.Parameter(torch.zeros(()))  # DDP refuses a module with nothing to reduce, such as CBOW
         self._resumed: dict[str, Any] | None = None  # the Trainer settings of the checkpoint that is being resumed
-        self._batches: list[tuple[TrainingBatch, Tensor, State]] = []  # of the unfinished step, with loss and state
-        self._unread_losses: list[Tensor] = []  # one for each step. Reading them would make the host wait
         self.save_hyperparameters({"lmtrain": config.to_dict()})
         if not wants_sharding(config.architecture):  # shards can be made only once the Trainer has started its ranks
             self.configure_model()
@@ -70,11 +69,14 @@ class LanguageModelModule(LightningModule):
         check_trainer(self.trainer, self.data, wants_sharding(self.config.architecture))
         if stage == "fit" and self.trainer.global_step == 0:
             # A new Trainer starts a new run from these weights. A checkpoint, if there is one, is loaded after this.
-            self.run.progress, self.carried, self._resumed = Progress(), (), None
+            self.run.progress, self._carried, self._resumed, self.steps = Progress(), (), None, None
 
     def configure_model(self) -> None:
-        if hasattr(self, "model"):
-            return
+        if not hasattr(self, "model"):
+            self._build_model()
+        self.anchor.requires_grad_(not any(param.requires_grad for param in self.model.encoder.parameters()))
+
+    def _build_model(self) -> None:
         config, saved, self._saved = self.config, self._saved, None
         if saved:
             self.model = empty_model(config.architecture, saved, self.data.corpus)
@@ -97,7 +99,7 @@ class LanguageModelModule(LightningModule):
     def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
         """DDP looks for this attribute. It needs every alias of a tied parameter."""
         tensors = *self.model.named_parameters(remove_duplicate=False), *self.model.named_buffers()
-        return [f"model.{name}" for name, _ in tensors if not name.startswith("encoder.")]
+        return [f"model.{name}" for name, _ in tensors if not name.startswith(("encoder.", "pointer."))]
 
     def forward(self, inputs: Tensor, state: State = ()) -> tuple[Tensor, State]:
         return self.model(inputs, state)
@@ -108,17 +110,16 @@ class LanguageModelModule(LightningModule):
         if self.config.trainer.compile:
             compile_for_training(self.model.encoder)
         reduce_repeatably(self.trainer.strategy.model)
-        apart = {self.model.get_parameter(name) for name in self.model.sharded_names()}
-        apart |= set(self.model.encoder.parameters())
-        self._replicated = [param for param in self.model.parameters() if param.requires_grad and param not in apart]
-        self._batches, self._accumulate = [], self.trainer.accumulate_grad_batches
 
     def on_train_start(self) -> None:
         trainer, batches = self.trainer, self.trainer.num_training_batches
         limits = Limits(*(limit if limit and limit > 0 else None for limit in (trainer.max_steps, trainer.max_epochs)))
         per_epoch = self.data.batches_per_epoch if batches == float("inf") else int(batches)
-        self.schedule = Schedule(self.config.optim, limits, self._accumulate, per_epoch)
-        self._set_rates()
+        self.schedule = Schedule(self.config.optim, limits, trainer.accumulate_grad_batches, per_epoch)
+        self.steps = Steps(trainer, self.model, self.schedule, self.run.progress, self.config.run.seed, self.carried)
+        has_own_loss = type(self).training_step is LanguageModelModule.training_step
+        if self.config.trainer.compile and has_own_loss and self.steps.capture():
+            say("whole batches are replayed from a CUDA graph")
         if self._resumed is not None:
             self._close_window()  # a callback may have saved before `on_train_batch_end` did this
             resuming.on_resumed(trainer, self.run.progress, self._resumed, self._trainer_settings())
@@ -130,30 +131,24 @@ class LanguageModelModule(LightningModule):
             self._resumed = None
 
     def training_step(self, item: TrainingBatch, batch_idx: int) -> Tensor:
-        (inputs, targets, context), place = item.batch, ranks.place()
-        number = self.run.progress.batches + len(self._batches)
-        carried = self._batches[-1][2] if self._batches else self.carried
-        self._seed(number, _ENCODER_DRAWS, place.rank)
-        positions, carried = self.model.read(inputs, context, carried if item.continues else ())
-        self._seed(number, _HEAD_DRAWS)  # the same on all ranks, so that negatives don't depend on their number
-        loss = positions.loss(targets)
-        self._batches.append((item, loss.detach(), carried))
-        # Lightning divides by the batches in a step and DDP by the ranks. `_finish_gradients` corrects the
-        # assumption that every batch of the step has as many tokens as its first.
-        return loss * (place.world / self._batches[0][0].tokens) + 0 * self.anchor
+        loss = self._steps().forward(item)
+        return loss + 0 * self.anchor if self.anchor.requires_grad else loss
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if not self._steps().was_captured:
+            super().backward(loss, *args, **kwargs)
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
+        steps = self._steps()
+
         def closure() -> Any:
             loss = optimizer_closure()
-            self._finish_gradients()
+            steps.finish_gradients()
             return loss
 
         optimizer.step(closure=closure)
-        self._count_step(epoch)
-        if not np.isfinite(norm := getattr(optimizer.optimizer, "grad_norm", None) or 0.0):
-            self.read_losses()  # a loss that isn't finite is the likelier cause
-            require_finite("gradient", norm, self.run.progress.step - 1)
-        self._set_rates()
+        self._count_step(epoch, steps.close())
+        steps.settle(but=steps_ahead(self.device))
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -170,7 +165,7 @@ class LanguageModelModule(LightningModule):
     def on_train_batch_end(self, outputs: Any, batch: TrainingBatch, batch_idx: int) -> None:
         progress = self.run.progress
         is_landmark = progress.step in (1, self.trainer.max_steps) or progress.epoch_ending
-        if self.writes_row() or (is_landmark and not self._batches):
+        if self.writes_row() or (is_landmark and not self._steps().is_accumulating):
             self.read_losses()
             self.log_number("train/loss", progress.window_loss / progress.window_tokens, prog_bar=True)
             self.log_number("train/lr", self.config.optim.lr * self.schedule.rate_factor(progress.step - 1))
@@ -182,10 +177,15 @@ class LanguageModelModule(LightningModule):
         if progress.epoch_ending:  # Lightning also calls this when it stops in the middle of an epoch
             progress.epoch_ending, progress.epoch_batches, progress.validation_due = False, 0, False
 
+    def on_train_end(self) -> None:
+        self.read_losses()
+        self._carried, self.steps = self.carried, None
+
     def writes_row(self) -> bool:
         """Whether the loggers get the metrics of the batch that just ended."""
         every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
-        return not self._batches and (self.trainer.should_stop or (every > 0 and self.run.progress.step % every == 0))
+        is_round = every > 0 and self.run.progress.step % every == 0
+        return not self._steps().is_accumulating and (self.trainer.should_stop or is_round)
 
     def log_number(self, name: str, value: float, **options: Any) -> None:
         """`log` in float64, which keeps a perplexity exact. In evaluation, all ranks log the same value."""
@@ -197,47 +197,36 @@ class LanguageModelModule(LightningModule):
 
     def read_losses(self) -> None:
         """Adds the latest steps' losses to `progress`. All ranks must call it."""
-        own, self._unread_losses = torch.stack(self._unread_losses).tolist() if self._unread_losses else [], []
-        for step, losses in enumerate(zip(*ranks.gather_objects(own), strict=True), self.run.progress.step - len(own)):
-            require_finite("loss", sum(losses), step)
-            self.run.progress.window_loss += sum(losses)
+        for loss in self.steps.read_losses() if self.steps else ():
+            self.run.progress.window_loss += loss
+
+    @property
+    def carried(self) -> State:
+        """The encoder's state after the last optimizer step."""
+        return self.steps.carried if self.steps else self._carried
+
+    def _steps(self) -> Steps:
+        assert self.steps is not None
+        return self.steps
 
     def _close_window(self) -> None:
         if self.writes_row():
             self.run.progress.window_loss, self.run.progress.window_tokens = 0.0, 0
 
-    def _finish_gradients(self) -> None:
-        """Makes the gradients the mean over the step's tokens, on all ranks."""
-        if ranks.place() != ranks.ALONE:
-            average_gradients(self._replicated)
-        tokens = [item.tokens for item, *_ in self._batches]
-        if (factor := tokens[0] * self.trainer.accumulate_grad_batches / sum(tokens)) != 1:
-            for gradient in (param.grad for param in self.model.parameters() if param.grad is not None):
-                gradient.mul_(factor)
-
-    def _count_step(self, epoch: int) -> None:
-        (items, losses, states), self._batches = zip(*self._batches, strict=True), []
+    def _count_step(self, epoch: int, items: Sequence[TrainingBatch]) -> None:
         progress, tokens, ends_epoch = self.run.progress, sum(item.tokens for item in items), self.trainer.is_last_batch
-        self.carried = states[-1]
-        self._unread_losses.append(sum(losses[1:], losses[0]))
         progress.step, progress.batches = progress.step + 1, progress.batches + len(items)
         progress.tokens, progress.window_tokens = progress.tokens + tokens, progress.window_tokens + tokens
         progress.epochs, progress.epoch_batches = epoch + ends_epoch, items[-1].number + 1
         progress.epoch_ending, progress.validation_due = ends_epoch, True
         progress.position = None if ends_epoch else items[-1].position
 
-    def _set_rates(self) -> None:
-        for optimizer in self.trainer.optimizers:
-            if isinstance(optimizer, RunOptimizer):
-                optimizer.scale_rates(self.schedule.rate_factor(self.run.progress.step))
-
-    def _seed(self, *key: int) -> None:
-        seed = int(np.random.SeedSequence([self.config.run.seed, *key]).generate_state(1, np.uint64)[0])
-        torch.default_generator.manual_seed(seed)
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
-
     # Evaluation
+
+    def on_validation_model_eval(self) -> None:
+        if self.steps:
+            self.steps.settle()  # while a step can still be taken again
+        super().on_validation_model_eval()
 
     def validation_step(self, batch: EvaluationBatch, batch_idx: int) -> None:
         if batch_idx == 0:
@@ -281,6 +270,8 @@ class LanguageModelModule(LightningModule):
         self.read_losses()
         if sharded_rows := self.model.sharded_rows():
             check_sharded_saving(self.trainer)
+            if "optimizer_states" in checkpoint:  # a step may just have been taken again
+                checkpoint["optimizer_states"] = [optimizer.state_dict() for optimizer in self.trainer.optimizers]
         resuming.require_finite_weights(self.model, self.run.progress.step)
         self.run.carried = ranks.gather_objects([part.cpu().contiguous() for part in self.carried])
         self.run.settings = self._trainer_settings()
@@ -295,8 +286,8 @@ class LanguageModelModule(LightningModule):
         if is_fitting:
             resuming.place_counters(checkpoint, self.run.progress, self.data.batches_per_epoch)
             carried = resuming.own_lanes(saved.run.carried, self.config.data)
-            self.carried = tuple(part.to(self.trainer.strategy.root_device, copy=True) for part in carried)
-        self._resumed, self._unread_losses = saved.run.settings if is_fitting else None, []
+            self._carried = tuple(part.to(self.trainer.strategy.root_device, copy=True) for part in carried)
+        self._resumed, self.steps = saved.run.settings if is_fitting else None, None
 
     def _take_over(self, saved: Checkpoint, is_fitting: bool) -> None:
         """Makes the saved run this one, if it has this config and text."""
@@ -321,7 +312,7 @@ class LanguageModelModule(LightningModule):
             return self._resumed or {}
         trainer = self.trainer
         return {
-            "accumulate_grad_batches": self._accumulate,
+            "accumulate_grad_batches": trainer.accumulate_grad_batches,
             "precision": trainer.precision,
             "gradient_clip_val": trainer.gradient_clip_val,
             "limit_train_batches": trainer.limit_train_batches,

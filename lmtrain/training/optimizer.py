@@ -1,20 +1,24 @@
 """A run's optimizer: one parameter group for each parameter, with its own method, rate, decay and placement."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch import distributed as dist
 
 from lmtrain.config.schema import OptimConfig
 from lmtrain.heads.maxent import MaxentTable
 from lmtrain.inputs.features import NgramTable
 from lmtrain.model import LanguageModel
-from lmtrain.optim import RowAdam
-from lmtrain.runtime import ranks
+from lmtrain.optim import Group, RowAdam
 from lmtrain.sparse import Table
-from lmtrain.sparse.adam import moment_dtype
+from lmtrain.sparse.adam import Step, moment_dtype
+from lmtrain.sparse.exchange import Capacities
 from lmtrain.sparse.gradients import sum_by
+
+if TYPE_CHECKING:
+    from lmtrain.sparse.adam_triton import Update
 
 _MAXENT_EPS, _NGRAM_EPS = 0.1, 0.01  # of one token's gradient
 
@@ -61,6 +65,9 @@ class RunOptimizer(RowAdam):
         ]
         super().__init__(groups, optim.lr, (optim.beta1, optim.beta2), optim.eps)
         self.clip_norm(optim.clip)
+        self._is_sharded, self._follows_sgd = bool(sharded), optim.name == "sgd"
+        #: If set, a step in which one of them was exceeded is skipped.
+        self.capacities: Capacities | None = None
 
     def scale_rates(self, factor: float) -> None:
         for group in self.param_groups:
@@ -97,25 +104,49 @@ class RunOptimizer(RowAdam):
     def _needs_second_moment(self, group: dict[str, Any]) -> bool:
         return group["method"] == "adam"
 
-    def _update(self, group: dict[str, Any], param: Tensor, rows: Tensor | None, grad: Tensor, scale: float) -> None:
+    def _needs_first_moment(self, group: Group) -> bool:
+        return bool({"adam": group["betas"][0], "muon": True, "sgd": group["momentum"]}[group["method"]])
+
+    def _next_step(self, group: Group, param: Tensor, scale: float = 1.0) -> Step:
+        step = super()._next_step(group, param, scale)
+        return step if group["method"] == "adam" else step._replace(step_size=float(group["lr"]))
+
+    def _update(self, group: Group, param: Tensor, rows: Tensor | None, grad: Tensor, step: Step) -> None:
         if group["method"] == "adam":
-            return super()._update(group, param, rows, grad, scale)
-        state, is_muon = self._state_of(group, param), group["method"] == "muon"
-        state["step"] += 1
-        if (is_muon or group["momentum"]) and "exp_avg" not in state:
-            state["exp_avg"] = torch.zeros_like(param, dtype=moment_dtype(param))
-        lr, decay, grad = float(group["lr"]), group["weight_decay"], grad.to(moment_dtype(param)) * scale
-        if is_muon:
-            return muon(param, grad if rows is None else sum_by(grad, rows, len(param)), state["exp_avg"], lr, decay)
-        return sgd(param, rows, grad, state.get("exp_avg"), lr, decay, group["momentum"])
+            return super()._update(group, param, rows, grad, step)
+        grad, mean = grad.to(moment_dtype(param)) * step.grad_scale, self.state[param].get("exp_avg")
+        if group["method"] == "muon":
+            dense = grad if rows is None else sum_by(grad, rows, len(param))
+            return muon(param, dense, mean, step.step_size, step.shrink)
+        return sgd(param, rows, grad, mean, step.step_size, group["weight_decay"], group["momentum"])
 
-    def _measured_apart(self, groups: dict[Tensor, dict[str, Any]]) -> list[list[Tensor]]:
-        return [[param for param, group in groups.items() if group["sharded"] == sharded] for sharded in (False, True)]
+    def steps_on_device(self) -> bool:
+        return not self._follows_sgd and super().steps_on_device()
 
-    def _squared_norm(self, squares: list[float]) -> float:
-        """Shards add up over the ranks, and what all ranks hold counts once."""
-        common, own = squares
-        return common + ranks.sum_numbers([own])[0] if any(group["sharded"] for group in self.param_groups) else common
+    def launch(self, update: "Update") -> Tensor:
+        squares = super().launch(update)
+        if by_muon := [(index, entry) for index, entry in enumerate(update.entries) if entry.second is None]:
+            norm = squares.sum().sqrt()
+            is_sound, scale = norm.isfinite(), ((self.max_grad_norm or math.inf) / (norm + 1e-6)).clamp(max=1)
+            for index, (param, grad, _, mean, _) in by_muon:
+                assert mean is not None
+                _, _, rate, _, shrink = update.rates(index)
+                moved, moved_mean = param.clone(), mean.clone()
+                muon(moved, grad * scale, moved_mean, rate, shrink)
+                param.copy_(moved.where(is_sound, param))
+                mean.copy_(moved_mean.where(is_sound, mean))
+        return squares
+
+    def _by_placement(self, groups: dict[Tensor, Group]) -> tuple[list[Tensor], list[Tensor]]:
+        sharded = [param for param, group in groups.items() if group["sharded"]]
+        return [param for param, group in groups.items() if not group["sharded"]], sharded
+
+    def _sum_over_ranks(self, squares: Tensor) -> None:
+        """Shards add up, and what all ranks hold counts once. A rank that lacked room makes the sum infinite."""
+        if self.capacities is not None:
+            squares[1:].masked_fill_(self.capacities.are_exceeded(), math.inf)
+        if self._is_sharded:
+            dist.all_reduce(squares[1:])
 
 
 def sgd(
@@ -129,10 +160,10 @@ def sgd(
     param[index] = (param[index] * (1 - lr * decay)).sub_(grad, alpha=lr)
 
 
-def muon(param: Tensor, grad: Tensor, mean: Tensor, lr: float, decay: float) -> None:
-    """w -= rate · U Vᵀ, where U S Vᵀ is the gradient with Nesterov's momentum (Jordan et al., 2024)."""
+def muon(param: Tensor, grad: Tensor, mean: Tensor, lr: float | Tensor, shrink: float | Tensor) -> None:
+    """w = shrink · w - rate · U Vᵀ, where U S Vᵀ is the gradient with Nesterov's momentum (Jordan et al., 2024)."""
     direction = orthogonalised(grad.lerp(mean.lerp_(grad, 1 - _MUON_MOMENTUM), _MUON_MOMENTUM))
-    param.mul_(1 - lr * decay).sub_(direction, alpha=lr * math.sqrt(max(1, len(param) / param.shape[1])))
+    param.mul_(shrink).sub_(direction.mul_(lr * math.sqrt(max(1, len(param) / param.shape[1]))))
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:

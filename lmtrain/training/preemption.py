@@ -1,7 +1,7 @@
 """Saving and stopping when a signal arrives.
 
 Lightning's own handlers stop without saving, and deadlock when the ranks get a signal at different steps. These only
-set a flag. The ranks share their flags before each batch and each validation, so all stop at the same place.
+set a flag. The ranks share their flags before a batch or a validation, so all stop at the same place.
 """
 
 import os
@@ -48,6 +48,9 @@ class Preemption(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._received.clear()
+        self._poll = ranks.Poll()
+        # Lightning would ask about its own flag before every batch, with a broadcast that waits for the GPU.
+        vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = lambda: None
         # Under SLURM, Lightning has put its own handler on the signal that asks it to requeue the job.
         requeueing = [each for each in signal.Signals if each != signal.SIGTERM and _is_lightnings(each)]
         self._requeues = bool(requeueing)
@@ -56,19 +59,21 @@ class Preemption(Callback):
             signal.signal(number, self._on_signal)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        self._stop_if_signalled(trainer)
+        self._stop_if_signalled(trainer, self._poll.sums(self._flags()) or [])
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._stop_if_signalled(trainer)
+            self._stop_if_signalled(trainer, ranks.sum_numbers(self._flags()))
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         first = self._received.setdefault(number, time.monotonic())
         if number == signal.SIGINT and time.monotonic() - first > _SAME_KEYPRESS_SECONDS:
             raise KeyboardInterrupt  # a second Ctrl-C doesn't wait for the save
 
-    def _stop_if_signalled(self, trainer: Trainer) -> None:
-        counts = ranks.sum_numbers([number in self._received for number in self._signals])
+    def _flags(self) -> list[bool]:
+        return [number in self._received for number in self._signals]
+
+    def _stop_if_signalled(self, trainer: Trainer, counts: list[float]) -> None:
         if not any(counts):
             return
         number = next(number for number, count in zip(self._signals, counts, strict=True) if count)

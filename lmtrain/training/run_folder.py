@@ -96,13 +96,13 @@ class RunFolder(Checkpoint):
         is_saved = checkpoint_path(self.path, progress.step).exists()
         is_saved, self._best = ranks.gather_objects((is_saved, self._best))[0]
         self._saved = (progress.step, progress.validation_due) if is_saved else None
-        self._saved_at = time.monotonic()
+        self._saved_at, self._poll = time.monotonic(), ranks.Poll()
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         progress, options = _progress(trainer), self._config.checkpoint
         is_late = time.monotonic() - self._saved_at > 60 * (options.every_minutes or float("inf"))
         is_round = options.every_steps and progress.step % options.every_steps == 0
-        late_ranks, writing_ranks = ranks.sum_numbers([is_late, self._writer.is_writing])
+        late_ranks, writing_ranks = self._poll.sums([is_late, self._writer.is_writing]) or (0, 1)
         if not writing_ranks:
             self._finish_writing()  # so that a full disk stops the run now, and not at the next save
         if late_ranks or (progress.step and is_round) or self._best[1] == progress.step:

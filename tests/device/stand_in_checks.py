@@ -1,7 +1,6 @@
 """Tests on the stand-in device. test_stand_in.py runs them in a process of their own."""
 
 import copy
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -9,16 +8,19 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
-from stand_in import DEVICE, Mode, counting, interpret_triton
+from stand_in import DEVICE, Graph, Mode, counting, interpret_triton
+from torch.utils._pytree import tree_map_only
 from toy import OWN_ENCODERS, TINY, random_head, shuffled_counts
 
 from lmtrain import load_config
 from lmtrain.config.components import ENCODERS, INPUTS
 from lmtrain.heads import head_names
+from lmtrain.heads.proposal import Proposal
+from lmtrain.inference.evaluate import Evaluator, span_batches
 from lmtrain.optim import RowAdam
-from lmtrain.runtime.transfer import on_host, upload
+from lmtrain.runtime.transfer import STEPS_AHEAD, Download, on_host, upload
 from lmtrain.stats import checked_corpus
-from lmtrain.training import LanguageModelModule, Preemption, ProgressReport, TextDataModule, Throughput
+from lmtrain.training import LanguageModelModule, Preemption, ProgressReport, TextDataModule, Throughput, capture, steps
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 HEADS = [
@@ -33,7 +35,8 @@ HEADS = [
 
 
 @pytest.fixture(autouse=True)
-def mode():
+def mode(monkeypatch):
+    monkeypatch.setattr(Proposal, "by_alias", Proposal.by_search)  # so that a CPU draws the same words
     with Mode(), torch.autograd.set_multithreading_enabled(False):
         yield
 
@@ -172,54 +175,29 @@ def test_optimizer_refuses_rows_out_of_range(rows):
         RowAdam([param]).step()
 
 
-def step_work(name, words, tokens, put=upload, **options):
-    """Of the second step: the head's forward and backward passes, and a clipped update."""
-    head = random_head(name, words, **options).to(DEVICE)
-    optimizer, hidden = RowAdam(head.parameters(), max_grad_norm=1.0), torch.randn(tokens, 6, device=DEVICE)
-    target, context = (put(torch.randint(words, shape), DEVICE) for shape in [(tokens,), (tokens, 4)])
-    for _ in range(2):
-        optimizer.zero_grad()
-        with counting() as work:
-            head(hidden.detach().requires_grad_(), target, context=context).backward()
-            optimizer.step()
-    return work
+@pytest.fixture
+def triton(monkeypatch):
+    interpret_triton(monkeypatch)
 
 
 @pytest.mark.parametrize(("name", "options"), HEADS)
-def test_a_step_waits_once_and_its_operators_do_not_grow_with_tokens_or_words(name, options):
-    small, large = (step_work(name, *size, **options) for size in [(400, 200), (3000, 1000)])
-    assert len(large.waits) == 1, large.waits
-    deeper = 4 if name in ("hsm", "hybrid") else 0  # plain torch climbs a tree with one operator for each level
-    assert 0 <= len(large.operators) - len(small.operators) <= deeper
-    print(f"{name} {options}: {len(large.operators)} operators, {len(large.views)} views")
+def test_a_step_with_triton_never_waits_and_equals_the_cpus(name, options, triton, monkeypatch):
+    """The tree and the sampled heads are given ids that the host has no copy of."""
+    hidden, target, context = torch.randn(9, 6), torch.randint(50, (9,)), torch.randint(50, (9, 4))
+    target[3] = -100 if options.get("groups", 1) == 1 else 0
 
+    def compute(head, put):
+        monkeypatch.setenv("LMTRAIN_TRITON", str(int(not head.counts.is_cpu)))
+        optimizer = RowAdam(head.parameters(), lr=0.05, eps=1e-2, max_grad_norm=0.5, persistent_gradients=True)
+        ids, before = (put(each).clone() if head.has_static_loss else put(each) for each in (target, context))
+        states = put(hidden).clone().requires_grad_()
+        with counting() as work:
+            head(states, ids, context=before).backward()
+            optimizer.step()
+        assert not work.waits
+        return [states.grad]
 
-def test_targets_without_a_host_copy_cost_one_more_wait():
-    assert len(step_work("hsm", 400, 200, put=torch.Tensor.to).waits) == 2
-    assert len(step_work("hsm", 400, 200, put=lambda ids, _: ids).waits) == 1
-
-
-@pytest.mark.parametrize("tree", ["huffman", "frequency_classes"])
-def test_a_tree_step_takes_at_most_40_launches_with_triton(tree, monkeypatch):
-    pytest.importorskip("triton")
-    interpret_triton(monkeypatch)
-    work = step_work("hsm", 100, 8, tree=tree)
-    print(f"hsm, {tree}, Triton: {len(work.operators)} operators, {len(work.views)} views", Counter(work.operators))
-    assert {"score_paths", "sum_paths", "sum_rows", "update_rows"} <= set(work.operators)
-    assert len(work.launches) <= 40 and len(work.waits) == 1, work
-
-
-@pytest.mark.parametrize("sparse", [True, False])
-@pytest.mark.parametrize("tree", ["huffman", "learned_classes"])
-def test_a_trees_loss_and_gradients_take_at_most_25_launches_and_no_wait(tree, sparse, monkeypatch):
-    pytest.importorskip("triton")
-    interpret_triton(monkeypatch)
-    head, hidden = random_head("hsm", tree=tree, sparse=sparse).to(DEVICE), torch.randn(8, 6, device=DEVICE)
-    target = upload(torch.arange(8), DEVICE)
-    with counting() as work:
-        head(hidden.requires_grad_(), target).backward()
-    print(f"hsm, {tree}, sparse={sparse}: {len(work.operators)} operators", Counter(work.operators))
-    assert len(work.launches) <= 25 and not work.waits, work
+    assert_same_on_both(random_head(name, **options), compute)
 
 
 @pytest.mark.parametrize(
@@ -260,27 +238,94 @@ class CountEachStep(Callback):
         self.work.waits.clear()
 
 
+def fitted(overrides, steps, callbacks=(), device=DEVICE):
+    config = load_config(None, [*TINY, "data.batch_size=2", "optim.eps=1e-4", *overrides])
+    module = LanguageModelModule(config, data := TextDataModule(config))
+    place = {"strategy": SingleDeviceStrategy(DEVICE, StandInAccelerator())} if device == DEVICE else {}
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False, "limit_val_batches": 0}
+    Trainer(callbacks=[*callbacks, ProgressReport()], max_steps=steps, **place, **quiet).fit(module, datamodule=data)
+    return module
+
+
+RECIPE = ["input.name=features", "input.ngram_rows=99", "head.tree=learned_classes", "head.copy_window=9"]
 FIT_OVERRIDES = [
-    [],
-    ["head.maxent_order=3", "data.mode=sentences"],
-    ["head.name=importance"],
-    ["input.name=features", "input.character_order=4", "input.classes=4", "head.copy_window=12", "optim.name=muon"],
-    ["input.name=adaptive", "head.name=adaptive", "head.tie=true", "optim.name=sgd", "optim.momentum=0.9"],
-    ["encoder.word_dropout=0.1", "encoder.locked_dropout=true"],
+    [*RECIPE, "head.maxent_order=2", "head.maxent_size=99", "data.mode=sentences"],
+    ["input.name=features", "input.ngram_rows=99", "input.character_order=3", "input.classes=4", "optim.name=muon"],
+    ["input.name=adaptive", "head.name=importance", "head.negatives=9"],
 ]
 
 
 @pytest.mark.parametrize("overrides", FIT_OVERRIDES)
-def test_a_whole_fit_step_waits_once(texts, overrides):
-    config = load_config(None, [*TINY, "encoder.dropout=0.1", *overrides])
-    data = TextDataModule(config)
+def test_a_whole_fit_never_waits_for_a_step_that_it_has_just_queued(texts, overrides, triton, monkeypatch):
+    sent, ages, send, read = [], [], Download.__init__, Download.sum
+    monkeypatch.setattr(Download, "__init__", lambda own, tensor: sent.append(own) or send(own, tensor))
+    monkeypatch.setattr(Download, "sum", lambda own: ages.append(len(sent) - sent.index(own)) or read(own))
+    watch = Callback()
+    watch.on_train_batch_start = lambda *args: ages.clear() if args[-1] == 1 else None  # the first step is logged
+    watch.on_train_batch_end = lambda *args: early.extend(ages) if args[-1] == 4 else None
     with counting() as work:
-        Trainer(
-            strategy=SingleDeviceStrategy(DEVICE, StandInAccelerator()),
-            callbacks=[steps := CountEachStep(work), Preemption(), Throughput(), ProgressReport()],
-            max_steps=7,
-            limit_val_batches=0,
-            logger=False,
-            enable_checkpointing=False,
-        ).fit(LanguageModelModule(config, data), datamodule=data)
-    assert [len(waits) for waits in steps.waits[3:]] == [1] * 4, steps.waits
+        early, counted = [], CountEachStep(work)
+        module = fitted(overrides, 5, [counted, watch, Preemption(), Throughput()])
+    assert counted.waits[2:] == [[]] * 3
+    assert early and min(early) > 2 * STEPS_AHEAD  # a step sends its norm and its loss
+    monkeypatch.setenv("LMTRAIN_TRITON", "0")
+    expected = fitted(overrides, 5, device="cpu")
+    torch.testing.assert_close(module.model.cpu().state_dict(), expected.model.state_dict(), **CLOSE)
+
+
+@pytest.mark.parametrize("overrides", [["optim.name=sgd", "optim.momentum=0.9", *RECIPE], ["encoder.word_dropout=0.1"]])
+def test_a_whole_fit_without_triton(texts, overrides):
+    assert fitted(overrides, 3).run.progress.window_loss > 0
+
+
+@pytest.mark.parametrize(
+    ("overrides", "count"),
+    [
+        ([*RECIPE, "encoder.dropout=0.1", "optim.warmup_steps=9", "optim.decay=linear"], 24),
+        (["encoder.name=feedforward", "head.name=importance", "head.negatives=9", "optim.name=muon"], 6),
+    ],
+)
+def test_one_recorded_step_replayed_equals_eager_steps(texts, overrides, count, triton, monkeypatch):
+    graphs, found = [], []
+    monkeypatch.setattr("lmtrain.training.module.compile_for_training", lambda encoder: None)
+    monkeypatch.setattr(steps, "can_capture", lambda device: True)
+    monkeypatch.setattr(capture, "CudaGraph", lambda: graphs.append(Graph()) or graphs[-1])
+    monkeypatch.setattr(Graph, "replay", lambda graph, replay=Graph.replay: graphs.append(graph) or replay(graph))
+    for alike in (3, count + 1):
+        monkeypatch.setattr(capture, "_ALIKE_STEPS", alike)
+        module = fitted([*overrides, "trainer.compile=true"], count)
+        moments = module.trainer.optimizers[0].state_dict()["state"]
+        found.append([module.model.state_dict(), moments, module.carried, module.run.progress.window_loss])
+    assert len(graphs) == 1 + count - 4 and len(set(graphs)) == 1
+    torch.testing.assert_close(*tree_map_only(torch.Tensor, torch.Tensor.cpu, found), rtol=0, atol=0)
+
+
+def test_a_step_that_is_not_finite_is_skipped_and_reported(texts, triton):
+    def spoil(trainer, module, optimizer):
+        if module.run.progress.step == 1:
+            before.update({name: param.cpu().clone() for name, param in module.model.named_parameters()})
+            module.model.encoder.layers[0].bias_ih_l0.grad[0] += torch.inf
+        if module.run.progress.step == 2:
+            after.update({name: param.cpu().clone() for name, param in module.model.named_parameters()})
+
+    before, after, spoiler = {}, {}, Callback()
+    spoiler.on_before_optimizer_step = spoil
+    with pytest.raises(RuntimeError, match=r"gradient is not finite .* after 1 steps"):
+        fitted([], 9, [spoiler])
+    torch.testing.assert_close(before, after, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("overrides", [[*RECIPE, "head.maxent_order=2"], ["head.name=nce"]])
+def test_validation_waits_only_for_its_result(texts, overrides, triton, monkeypatch):
+    config = load_config(None, [*TINY, *overrides])
+    data = TextDataModule(config)
+    model, text = LanguageModelModule(config, data).model.eval(), data.prepared.valid
+    spans = next(span_batches(text, "sentences", 1))
+    with counting() as work:
+        evaluator = Evaluator(model.to(DEVICE), text)
+        work.waits.clear()
+        evaluator.add(spans)
+    assert not work.waits and ("score_paths" in work.operators) == (config.head.name == "hsm")
+    monkeypatch.setenv("LMTRAIN_TRITON", "0")
+    (expected := Evaluator(model.cpu(), text)).add(spans)
+    assert evaluator.result().nll == pytest.approx(expected.result().nll, rel=1e-5)

@@ -18,7 +18,7 @@ ABSENT = ("datasets", "wandb", "kenlm", "jiwer", "transformers", "matplotlib", "
 
 # The script's own commands, in one process to spare their start-up. Tests are only collected.
 IN_ONE_PROCESS = """
-import importlib.util, os, runpy, sys
+import contextlib, importlib.util, os, runpy, sys
 import pytest
 from lmtrain.cli import main
 
@@ -29,9 +29,10 @@ tests = []
 for name, commands in check["Plan"](check["SMALL"], gpus=0).parts().items():
     os.mkdir(name)
     os.chdir(name)
-    for arguments, _ in commands():
+    for arguments, _, saved_as in commands():
         if arguments[:2] == ["-m", "lmtrain"]:
-            assert main(arguments[2:]) == 0, arguments
+            with open(saved_as or "/dev/stdout", "a") as out, contextlib.redirect_stdout(out):
+                assert main(arguments[2:]) == 0, arguments
         elif arguments[:2] == ["-m", "pytest"]:
             tests += arguments[2:]
         else:
@@ -78,6 +79,7 @@ def test_every_command_works_without_the_other_packages(tmp_path):
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "500 words" in done.stderr and "continuing from run/step-00000004.ckpt" in done.stderr
+    assert "times as fast (the aim is 5" in done.stdout and "a step of wt103_hsm: " in done.stdout
     assert "wandb isn't installed" in done.stdout and "needs the package wandb" in done.stderr
 
 

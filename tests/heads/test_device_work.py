@@ -13,10 +13,10 @@ from lmtrain.runtime.transfer import upload
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", head_names())
-def test_cuda_reports_one_wait_in_a_step(name):
+def test_cuda_reports_no_wait_in_a_step(name):
     head, hidden = random_head(name, 3000).cuda(), torch.randn(1000, 6, device="cuda", requires_grad=True)
     target, context = (upload(torch.randint(3000, shape), hidden.device) for shape in [(1000,), (1000, 4)])
-    optimizer = RowAdam(head.parameters(), max_grad_norm=1.0)
+    optimizer = RowAdam(head.parameters(), max_grad_norm=1.0, persistent_gradients=True)
     torch.cuda.set_sync_debug_mode("warn")
     try:
         for _ in range(2):
@@ -27,4 +27,4 @@ def test_cuda_reports_one_wait_in_a_step(name):
                 optimizer.step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 0

@@ -27,10 +27,12 @@ def test_importance_gradient_approaches_the_full_softmax(proposal):
     assert errors[2] < 0.02
 
 
+@pytest.mark.parametrize("method", ["by_alias", "by_search"])
 @pytest.mark.parametrize("proposal", PROPOSALS)
-def test_draws_follow_the_probabilities_that_the_proposal_reports(proposal):
+def test_draws_follow_the_probabilities_that_the_proposal_reports(proposal, method):
     head, draws = random_head("nce", proposal=proposal), 50_000
-    negatives, q, every_q = head.proposal(torch.arange(50).expand(2, 50), draws)
+    head.proposal.draw, every_q = getattr(head.proposal, method), head.proposal.probs.expand(2, 50)
+    negatives, q = head.proposal(torch.zeros(2, 1), draws)
     torch.testing.assert_close(every_q.sum(1), torch.ones(2).double())
     torch.testing.assert_close(q, every_q.gather(1, negatives))
     observed = torch.stack([torch.bincount(row, minlength=50) for row in negatives])
@@ -78,7 +80,7 @@ def test_distinct_negatives_come_as_often_as_the_proposal_says():
     # The weights are 1, 1000, 8, 27, 8 and 1. Two words are certain, and the others share the third draw.
     expected = torch.tensor([1 / 18, 1, 8 / 18, 1, 8 / 18, 1 / 18]).double()
     torch.testing.assert_close(3 * head.proposal.probs, expected)
-    negatives, q, _ = head._draw(torch.zeros(groups, 1).long())
+    negatives, q = head._draw(torch.zeros(groups, 1).long())
     assert (negatives.diff() > 0).all() and torch.equal(q, head.proposal.probs[negatives])
     torch.testing.assert_close(torch.bincount(negatives.flatten()).double() / groups, expected, atol=0.012, rtol=0)
 
@@ -86,7 +88,7 @@ def test_distinct_negatives_come_as_often_as_the_proposal_says():
 def test_negatives_with_the_targets_estimate_the_normaliser_without_bias():
     head, values = random_head("importance", negatives=10, replacement=False), torch.rand(50).double()
     target = torch.randint(50, (2, 6)).repeat(2000, 1)
-    negatives, q, _ = head._draw(target)
+    negatives, q = head._draw(target)
     assert (negatives[:, None] == target[..., None]).any(2).all()
     assert (values[negatives] / (10 * q)).sum(1).mean().item() == pytest.approx(values.sum().item(), rel=0.03)
 

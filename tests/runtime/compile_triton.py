@@ -10,34 +10,67 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from lmtrain.heads.kernels.importance_triton import sampled_errors, sampled_gradients, sampled_losses
 from lmtrain.heads.kernels.tree_triton import constants, score_paths, sum_paths, sum_rows
-from lmtrain.sparse.adam_triton import update_rows
+from lmtrain.inputs.features_triton import hash_ngrams
+from lmtrain.model import pointer_triton
+from lmtrain.model.pointer_triton import attend, sum_keys
+from lmtrain.sparse.adam_triton import square_rows, update_rows
+from lmtrain.sparse.rows_triton import add_runs, fill_requests, take_rows, tile
 
-TREE_TYPES = {
-    "*i64": "target order",
+TYPES = {
+    "*i64": "target order ids text factors wanted ordered_slots slots excess",
     "*i32": "row_start row_node parent slot first_column below",
-    "i32": "tokens words columns rows",
+    "*i8": "touched weight_flags bias_flags",
+    "*fp64": "probs",
+    "*bf16": "products from_negatives of_negatives",
+    "i64": "first",
+    "i32": "tokens words columns rows count width capacity steps past size tensors negatives draws "
+    "table_stride values_stride found_stride query_stride row_stride bias_stride scale_stride",
+    "fp32": "factor max_norm",
 }
-ADAM_TYPES = {"*i64": "rows", "i32": "count width", "fp32": "grad_scale rate1 rate2 step_size eps shrink"}
+OWN_TYPES = {
+    sampled_losses: {"rows": "*fp32"},
+    sampled_errors: {"errors": "*bf16"},
+    sampled_gradients: {"rows": "*fp32"},
+    hash_ngrams: {"found": "*i64"},
+    square_rows: {"table": "*i64"},
+    update_rows: {"table": "*i64"},
+}
 FULL, EXACT = constants(512, torch.bfloat16), constants(512, torch.float32)
 TINY = constants(1, torch.float16) | {"tokens": 1, "columns": 1}  # Triton makes a 1 a constant
-ADAM = {"ROWS": 2, "COLUMNS": 512, "HAS_ROWS": True, "HAS_FIRST": True, "ROWWISE": True}
-ADAM_OF_A_VECTOR = dict.fromkeys(ADAM, False) | {"ROWS": 1024, "COLUMNS": 1, "width": 1, "count": 1}
 CASES = [
     (90, score_paths, FULL | {"HAS_EXTRA": False}),
     (90, sum_paths, FULL),
-    (90, sum_rows, FULL | {"TOKENS": 64}),
+    (90, sum_rows, FULL | {"TOKENS": 64, "HAS_FLAGS": True, "ADDS": True}),
     (90, score_paths, EXACT | {"HAS_EXTRA": True}),
-    (90, update_rows, ADAM),
+    (90, square_rows, {"TENSORS": 16, "tensors": 1}),
+    (90, update_rows, {"TENSORS": 256}),
+    (90, add_runs, tile(512) | {"HAS_FLAGS": True}),
+    (90, take_rows, tile(512)),
+    (90, fill_requests, {"BLOCK": 1024}),
+    (90, hash_ngrams, {"HISTORY": 2, "LAST_FACTOR": 8, "BLOCK": 256}),
+    (90, attend, pointer_triton.constants(64) | {"IS_BACKWARD": False}),
+    (90, attend, pointer_triton.constants(64) | {"IS_BACKWARD": True}),
+    (90, sum_keys, pointer_triton.constants(64)),
+    *((90, kernel, {"DIM": 512}) for kernel in (sampled_losses, sampled_gradients)),
+    (90, sampled_errors, {}),
     (80, score_paths, TINY | {"HAS_EXTRA": True}),
     (80, sum_paths, TINY),
-    (80, sum_rows, TINY | {"TOKENS": 64, "rows": 1}),
-    (80, update_rows, ADAM_OF_A_VECTOR),
+    (80, sum_rows, TINY | {"TOKENS": 64, "rows": 1, "HAS_FLAGS": False, "ADDS": False}),
+    (
+        80,
+        add_runs,
+        tile(1) | dict.fromkeys(["width", "table_stride", "values_stride", "count", "rows", "HAS_FLAGS"], 1),
+    ),
+    (80, fill_requests, {"BLOCK": 1024, "count": 1, "capacity": 1}),
+    (80, attend, pointer_triton.constants(16) | {"IS_BACKWARD": True, "steps": 1, "past": 1, "size": 1}),
+    (80, sum_keys, pointer_triton.constants(16) | {"steps": 1, "size": 1}),
 ]
 
 for capability, kernel, fixed in CASES:
-    listed = ADAM_TYPES if kernel is update_rows else TREE_TYPES
-    types = {name: kind for kind, names in listed.items() for name in names.split()} | dict.fromkeys(fixed, "constexpr")
+    types = {name: kind for kind, names in TYPES.items() for name in names.split()} | OWN_TYPES.get(kernel, {})
+    types |= dict.fromkeys(fixed, "constexpr")
     signature = {name: types.get(name, "*fp32") for name in kernel.arg_names}
     aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature.values()) if kind[0] == "*"}
     compiled = triton.compile(ASTSource(kernel, signature, fixed, aligned), GPUTarget("cuda", capability, 32))
@@ -50,4 +83,4 @@ for capability, kernel, fixed in CASES:
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
     }
-    print(json.dumps(found))
+    print(json.dumps(found), flush=True)

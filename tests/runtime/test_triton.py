@@ -2,16 +2,21 @@
 
 import copy
 import json
+import math
 import os
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
-from toy import gradients, random_head
+from interpreter import ask_for_triton
+from toy import ROOT, gradients, random_head, random_model
 
 from lmtrain.optim import RowAdam
+from lmtrain.sparse import Table
+from lmtrain.sparse.exchange import plain_requests
 
 triton = pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -21,13 +26,11 @@ TREE_KERNELS = ["score_paths", "sum_paths", "sum_rows"]
 @pytest.fixture
 def launches(monkeypatch):
     """Asks for Triton, and lists the kernels that then run."""
-    from lmtrain.heads.kernels import tree_triton
-    from lmtrain.sparse import adam_triton
+    from lmtrain.sparse.adam_triton import update_rows
 
-    monkeypatch.setenv("LMTRAIN_TRITON", "1")
-    names = []
-    for kernel in (tree_triton.score_paths, tree_triton.sum_paths, tree_triton.sum_rows, adam_triton.update_rows):
-        monkeypatch.setattr(kernel, "pre_run_hooks", [lambda *_, name=kernel.fn.__name__, **__: names.append(name)])
+    ask_for_triton(monkeypatch)
+    names, run = [], type(update_rows).run
+    monkeypatch.setattr(type(update_rows), "run", lambda k, *a, **o: names.append(k.fn.__name__) or run(k, *a, **o))
     return names
 
 
@@ -93,7 +96,7 @@ def test_tree_loss_has_no_floor_and_keeps_a_nan(words, arity, launches):
 @pytest.mark.parametrize("beta1", [0.9, 0.0])
 @pytest.mark.parametrize("rowwise", [False, True])
 def test_row_update(beta1, rowwise, launches, monkeypatch):
-    shapes = [(90, 33), (1500,), (5, 1100), (7, 3)]
+    shapes = [(70, 33), (90,), (5, 300), (7, 3), (130, 127), ()]
     params = [torch.nn.Parameter(torch.randn(shape, device=DEVICE)) for shape in shapes]
     exact = [torch.nn.Parameter(param.detach().double()) for param in copy.deepcopy(params)]  # takes the plain path
     options = {"lr": 0.1, "betas": (beta1, 0.99), "weight_decay": 0.1, "max_grad_norm": 3.0, "rowwise": rowwise}
@@ -108,7 +111,110 @@ def test_row_update(beta1, rowwise, launches, monkeypatch):
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(params, exact, rtol=1e-4, atol=1e-5, check_dtype=False)
-    assert launches == ["update_rows"] * 12
+    assert launches == (["add_runs"] * 3 + ["square_rows", "update_rows"]) * 3
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_skipped_step_clears_its_gradient_and_does_not_count(launches):
+    table = Table(5, 3, std=1.0).to(DEVICE)
+    twin, ids = copy.deepcopy(table), torch.tensor([1, 3], device=DEVICE)
+    for each, scales in ((table, [1, torch.inf, 1]), (twin, [1, 1])):
+        optimizer = RowAdam(each.parameters(), lr=0.1, max_grad_norm=1.0, persistent_gradients=True)
+        for scale in scales:
+            (each(ids + (scale > 1)).square().sum() * scale).backward()
+            optimizer.step()
+            assert math.isfinite(optimizer.grad_norm) == (scale == 1)
+            assert optimizer.state_dict()["state"][0]["step"] <= 2
+    assert torch.equal(table.weight, twin.weight)
+
+
+@pytest.mark.parametrize("head", ["hsm", "softmax", "importance"])
+def test_persistent_gradients_accumulate_are_dropped_and_tie_as_sparse_ones_do(head, launches, monkeypatch):
+    options = ["head.arity=3", "head.maxent_order=2", "head.maxent_size=99"] if head == "hsm" else ["head.tie=true"]
+    model = random_model(f"head.name={head}", *options, *["head.negatives=5"] * (head == "importance")).to(DEVICE)
+    texts, found = torch.randint(50, (4, 1, 5), device=DEVICE), []
+    for triton in ("1", "0"):
+        monkeypatch.setenv("LMTRAIN_TRITON", triton)
+        torch.manual_seed(0)
+        each = copy.deepcopy(model)
+        optimizer = RowAdam(each.parameters(), lr=0.1, eps=0.01, max_grad_norm=1.0, persistent_gradients=True)
+        for text, then in zip(texts, [optimizer.step, optimizer.zero_grad, list, optimizer.step], strict=True):
+            each.read(text, text[..., None])[0].loss(text.flip(1)).backward()
+            assert each.embedding.weight.grad.is_sparse == (triton == "0" and head != "softmax")
+            gradients = [param.grad.to_dense().clone() for param in each.parameters()]
+            then()
+            if then == optimizer.step:
+                optimizer.zero_grad()
+        found.append([gradients, each.state_dict()])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(("count", "width"), [(70, 3), (40, 300), (1, 1)])
+def test_rows_are_added_and_taken(count, width, launches):
+    from lmtrain.sparse import rows_triton
+
+    ids, values = torch.randint(-1, 14, (count,), device=DEVICE), torch.randn(count, width + 2, device=DEVICE)[:, 2:]
+    ids[: count * 19 // 20] = 5  # more than are summed at once
+    table, touched = torch.randn(9, width, device=DEVICE), torch.zeros(9, dtype=torch.int8, device=DEVICE)
+    inside = (ids >= 3) & (ids < 12)
+    expected = table.index_add(0, ids[inside] - 3, values[inside], alpha=0.5)
+    rows_triton.add(table, touched, *ids.sort(), values, 3, 0.5)
+    torch.testing.assert_close(table, expected)
+    assert touched.nonzero()[:, 0].tolist() == (ids[inside].unique() - 3).tolist()
+    expected = values.index_put((inside,), table[ids[inside] - 3])
+    rows_triton.take(table, ids, values, 3)
+    assert torch.equal(values, expected)
+
+
+@pytest.mark.parametrize(("count", "capacity"), [(2500, 1300), (30, 20), (30, 2), (1, 1)])
+def test_requests_for_rows(count, capacity, launches):
+    from lmtrain.sparse.rows_triton import requests
+
+    ids, order = (torch.randint(count, (count,), device=DEVICE) + (3 << 40)).sort()
+    excesses = torch.zeros(2, 3, dtype=torch.int64, device=DEVICE)
+    found, expected = (
+        ask(ids, order, capacity, own) for ask, own in zip((requests, plain_requests), excesses, strict=True)
+    )
+    assert torch.equal(*excesses) and excesses.any() == (capacity == 2)
+    torch.testing.assert_close(found[capacity == 2 :], expected[capacity == 2 :])  # a full slot may ask for either row
+    assert capacity == 2 or torch.equal(found[0][found[1]] * 3 + found[1] // capacity, ids)
+
+
+@pytest.mark.parametrize(
+    ("keys", "steps", "kernels"),
+    [
+        (["head.copy_window=40", "encoder.dim=160"], [3, 37, 21], {"attend", "sum_keys"}),
+        (["head.copy_window=1", "input.name=features", "input.word_order=4"], [1, 1, 5], {"attend", "hash_ngrams"}),
+        (["head.name=importance", "head.negatives=300", "encoder.dim=260"], [5], {"sampled_gradients"}),
+        (["head.name=importance", "head.replacement=false", "head.negatives=7", "head.copy_window=5"], [9], {"attend"}),
+    ],
+)
+def test_a_models_loss_and_gradients(keys, steps, kernels, launches, monkeypatch):
+    model, found = random_model("head.name=softmax", "encoder.name=cbow", *keys).to(DEVICE), []
+    texts = torch.randint(9, (2, 2, sum(steps)), device=DEVICE).split(steps, 2)
+    texts[-1][1, 0, -2:] = -100
+    for each, triton in ((model, "1"), (copy.deepcopy(model).double(), "0")):
+        monkeypatch.setenv("LMTRAIN_TRITON", triton)
+        torch.manual_seed(0)
+        state, loss = (), 0
+        for inputs, target in texts:
+            positions, state = each.read(inputs, inputs[..., None], state)
+            loss = loss + positions.loss(target) / target.numel()
+        found.append([loss.double(), *gradients(loss, each)])
+    torch.testing.assert_close(*found, rtol=1e-5, atol=1e-5)
+    assert kernels <= set(launches)
+
+
+def test_importance_under_autocast_stays_near(launches):
+    head, hidden = random_head("importance", negatives=20).to(DEVICE), torch.randn(9, 6, device=DEVICE).requires_grad_()
+    found = []
+    for is_low in (True, False):
+        torch.manual_seed(0)
+        with torch.autocast(DEVICE, torch.bfloat16 if DEVICE == "cuda" else torch.float16, enabled=is_low):
+            loss = head(hidden, torch.arange(9, device=DEVICE))
+        found.append([loss, *gradients(loss, head, hidden)])
+    assert found[0][0] != found[1][0]
+    torch.testing.assert_close(*found, rtol=0.02, atol=0.01)
 
 
 @pytest.mark.parametrize("setting", [None, "0"])
@@ -117,14 +223,17 @@ def test_triton_is_the_default_on_a_gpu_alone(launches, monkeypatch, setting):
     head = random_head("hsm").to(DEVICE)
     head(torch.randn(3, 6, device=DEVICE), torch.arange(3, device=DEVICE)).backward()
     RowAdam(head.parameters()).step()
-    assert launches == ([*TREE_KERNELS, "update_rows", "update_rows"] if DEVICE == "cuda" and not setting else [])
+    assert launches == (
+        [*TREE_KERNELS, "add_runs", "add_runs", "update_rows"] if DEVICE == "cuda" and not setting else []
+    )
 
 
 def test_kernels_compile_to_tensor_core_instructions_and_spill_no_registers(tmp_path):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     script = os.path.join(os.path.dirname(__file__), "compile_triton.py")
     found = list(map(json.loads, subprocess.check_output([sys.executable, script], env=env, timeout=600).splitlines()))
-    assert {each["kernel"] for each in found} == {*TREE_KERNELS, "update_rows"}
+    launched = (re.findall(r"(\w+)\[[^\n]*\]\(", path.read_text()) for path in ROOT.glob("lmtrain/**/*_triton.py"))
+    assert {each["kernel"] for each in found} == {name for names in launched for name in names}
     for each in found:
         assert each["mma"] == {"bf16": ["f32.bf16.bf16"], "fp16": ["f32.f16.f16"]}.get(each["factor"], []), each
         assert each["spilled"] == 0, each

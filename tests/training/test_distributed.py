@@ -171,6 +171,10 @@ def test_signal_to_one_rank_stops_all_and_requeues_then_a_full_disk_loses_nothin
     assert f"last good checkpoint is run/step-{step:08d}.ckpt" in error and newest("run").run.progress.step == step
 
 
+def test_collectives_are_the_same_in_every_step_and_an_overflow_changes_nothing(texts):
+    on_ranks(2, ["rank_checks:every_step_has_the_same_collectives", "rank_checks:overflowing_steps_are_taken_again"])
+
+
 def test_mistakes_are_reported_once(texts, cli, monkeypatch):
     result = run_process("fit", *TINY, "trainer.devices=2", "data.train=missing.txt")
     assert result.returncode == 2 and result.stderr.count("missing.txt") == 1 and "Traceback" not in result.stderr

@@ -24,7 +24,7 @@ def test_muon_follows_torchs():
     ours, mean, theirs = torch.ones(32, 8), torch.zeros(32, 8), torch.ones(32, 8, requires_grad=True)
     peer = torch.optim.Muon([theirs], lr=0.1, weight_decay=0.2)
     for grad in torch.randn(4, 32, 8):
-        optimizer.muon(ours, grad, mean, 0.1, 0.2)
+        optimizer.muon(ours, grad, mean, 0.1, 0.98)
         theirs.grad = grad
         peer.step()
     torch.testing.assert_close(ours, theirs.detach(), atol=0.01, rtol=0)  # torch iterates in bf16

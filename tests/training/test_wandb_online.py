@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -79,12 +79,14 @@ def test_server_gets_each_row_once_through_kills_and_its_own_absence(server, fit
     with paused_at(17) as job:  # the server is ahead of the checkpoint of step 10
         wait_until(lambda: len(server.history()) == 3 and checkpoints_in(Path("run")), job)
         for pid in process_tree(job.pid):
-            os.kill(pid, signal.SIGKILL)
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
 
     with paused_at(27) as job:  # as SLURM does it
         assert len(process_tree(job.pid)) > 1
         for pid in process_tree(job.pid):
-            os.kill(pid, signal.SIGTERM)
+            with suppress(ProcessLookupError):  # a child may end with its parent
+                os.kill(pid, signal.SIGTERM)
     assert job.returncode == 128 + signal.SIGTERM and "saved at step 27" in job.error, job.error
     assert "Traceback" not in job.error, job.error
 

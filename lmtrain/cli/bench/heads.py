@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from lmtrain.optim import RowAdam
 from lmtrain.runtime.arithmetic import tf32
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
-from lmtrain.runtime.transfer import paired
+from lmtrain.runtime.transfer import paired, vouch
 from lmtrain.stats import Corpus
 from lmtrain.training.datamodule import TextDataModule
 
@@ -113,11 +114,13 @@ def bench_heads(
     def measure_head(label: str, head: Head) -> None:
         def loss(index: int) -> Tensor:
             target = paired(targets[index], workload.targets[index])  # the host has a copy, as in `fit`
+            target = target if target.is_cpu else vouch(target)
             return head(hidden, target, context=paired(contexts[index], workload.contexts[index]))
 
-        measure(label, loss, RowAdam(head.parameters()))
+        adam = partial(RowAdam, list(head.parameters()), persistent_gradients=True)
+        measure(label, loss, adam())
         if head.word_tree() is not None:  # whose step is mostly the optimizer's memory traffic
-            measure(f"{label}, lean optimizer", loss, RowAdam(head.parameters(), betas=(0.0, 0.999), rowwise=True))
+            measure(f"{label}, lean optimizer", loss, adam(betas=(0.0, 0.999), rowwise=True))
 
     for label, (name, options) in heads.items():
         measure_head(label, HEADS.component(name)(dim, workload.corpus, options).to(device))

@@ -27,6 +27,7 @@ PARTS = ("data", "embedding", "encoder", "head", "optimizer", "framework")
 @dataclass
 class TrainReport:
     machine: str
+    step_ms: float
     fit_tokens_per_s: float
     encoder_tokens_per_s: float
     milliseconds: dict[str, float]  # of each part of a step
@@ -61,6 +62,7 @@ def bench_train(config: Config, steps: int) -> TrainReport:
     seconds = last["seconds"] - first["seconds"]
     return TrainReport(
         f"{describe_machine(device)}, {precision_for(config.trainer.precision, device)}",
+        1000 * seconds / steps,
         (last["tokens"] - first["tokens"]) / seconds,
         _encoder_speed(config, device, seconds / 2),
         {part: 1000 * total / len(split_steps) for part, total in stopwatch.seconds.items()},
@@ -95,7 +97,8 @@ class Stopwatch(Callback):
     """Every moment goes to one part, so the parts sum to the step. What nothing else claims is the framework's.
 
     The head's part is all that lies between the encoder and the loss, in both passes, so it includes copying.
-    It runs only in `steps`, because on a GPU each reading waits for the device.
+    It runs only in `steps`, because on a GPU each reading waits for the device. A step that is replayed from a CUDA
+    graph has no parts, and counts as the framework's.
     """
 
     def __init__(self, steps: range, device: torch.device) -> None:
@@ -108,7 +111,6 @@ class Stopwatch(Callback):
         self._watch(model.embedding, "embedding")
         self._watch(model.encoder, "encoder")
         model.encoder.register_forward_hook(lambda *_: self._switch("head"))
-        next(model.embedding.parameters()).register_post_accumulate_grad_hook(lambda _: self._switch("framework"))
         trainer.optimizers[0].register_step_post_hook(lambda *_: self._switch("framework"))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -120,6 +122,9 @@ class Stopwatch(Callback):
 
     def on_before_backward(self, *_: Any) -> None:
         self._switch("head")
+
+    def on_after_backward(self, *_: Any) -> None:
+        self._switch("framework")
 
     def on_before_optimizer_step(self, *_: Any) -> None:
         self._switch("optimizer")

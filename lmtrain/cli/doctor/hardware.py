@@ -8,17 +8,22 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from lmtrain.config.loader import load_config
 from lmtrain.config.schema import TrainerConfig
+from lmtrain.encoders import State
 from lmtrain.heads import build_head
 from lmtrain.heads.base import Head
+from lmtrain.model import LanguageModel
 from lmtrain.optim import RowAdam
 from lmtrain.runtime import jit, ranks
 from lmtrain.runtime.arithmetic import autocast, has_fast_bf16
 from lmtrain.runtime.errors import InputError
+from lmtrain.stats import checked_corpus
 
 ADVICE = "If this is a Triton kernel, set LMTRAIN_TRITON=0. Otherwise try another node, driver or build of torch"
 
@@ -28,6 +33,17 @@ _HEADS: dict[str, tuple[str, dict[str, Any]]] = {
     "binary tree": ("hsm", {}),
     "class tree": ("hsm", {"tree": "frequency_classes", "maxent_order": 3}),
     "softmax": ("softmax", {}),
+}
+_MODEL = [
+    "encoder.name=cbow",
+    f"encoder.dim={_DIM}",
+    "input.name=features",
+    "input.ngram_rows=99",
+    "head.copy_window=20",
+]
+_MODELS = {
+    "step with a tree": [*_MODEL, "head.arity=16"],
+    "step with sampling": [*_MODEL, "head.name=importance", "head.negatives=40"],
 }
 
 
@@ -58,12 +74,11 @@ def check_collectives(device: torch.device) -> str:
     total, first = own.clone(), own + 1
     dist.all_reduce(total)
     dist.broadcast(first, 0)
-    uneven = ranks.all_to_all(own.repeat(world * (world + 1) // 2), range(1, world + 1), [rank + 1] * world)
     results = {
         "all_reduce": total.item() == everyone.sum().item(),
         "broadcast": first.item() == 1,
         "all_gather": torch.equal(ranks.all_gather(own)[:, 0], everyone),
-        "all_to_all": torch.equal(uneven, everyone.repeat_interleave(rank + 1)),
+        "all_to_all": torch.equal(ranks.all_to_all(own * world + everyone), everyone * world + rank),
     }
     if wrong := [name for name, is_right in results.items() if not is_right]:
         raise RuntimeError(f"{', '.join(wrong)} gave wrong values")
@@ -80,6 +95,8 @@ def checks(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
     if has_triton:
         low = torch.float16 if is_interpreted else torch.bfloat16  # the interpreter has no bf16 products
         yield "class tree, 16 bits", partial(_compare, *_HEADS["class tree"], device, "1", low)
+        for label, keys in _MODELS.items():
+            yield f"{label}, Triton", partial(_compare_models, keys, device)
 
 
 def _compare(
@@ -111,3 +128,24 @@ def _step(head: Head, hidden: Tensor, target: Tensor, context: Tensor, *, low: t
     updated = torch.cat([param.detach().flatten() for param in head.parameters()])
     assert hidden.grad is not None
     return {"loss": loss.detach(), "gradient": hidden.grad, "update": updated}
+
+
+def _compare_models(keys: list[str], device: torch.device) -> str:
+    """Two steps through every kernel of a static step: hashing, the head, copying, and the optimizer."""
+    torch.manual_seed(0)
+    model = LanguageModel(load_config(None, keys).architecture, checked_corpus(1000 / np.arange(1, 41))).to(device)
+    texts, weights = torch.randint(9, (2, 2, 2, _TOKENS // 2), device=device), []
+    for triton in ("0", "1"):
+        trained, state = copy.deepcopy(model), State()
+        torch.manual_seed(0)
+        with patch.dict(os.environ, LMTRAIN_TRITON=triton):
+            optimizer = RowAdam(trained.parameters(), lr=0.1, eps=0.1, max_grad_norm=10, persistent_gradients=True)
+            for inputs, targets in texts:
+                optimizer.zero_grad()
+                positions, state = trained.read(inputs, inputs[..., None], state)
+                positions.loss(targets).backward()
+                optimizer.step()
+        weights.append(torch.cat([param.detach().flatten() for param in trained.parameters()]))
+    if not (error := float((weights[0] - weights[1]).abs().max())) < _TOLERANCE:
+        raise RuntimeError(f"the weights are off by {error:.2g}")
+    return "two updates of a whole model match the reference"

@@ -15,8 +15,8 @@ from torch import Tensor
 from lmtrain.runtime import jit
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.limits import first_order
-from lmtrain.sparse import buffers
-from lmtrain.sparse.gradients import padded_unique, row_gradient
+from lmtrain.sparse import buffers, persistent
+from lmtrain.sparse.gradients import row_gradient
 
 LANES = 16
 _AHEAD = 8  # runs
@@ -138,7 +138,7 @@ class _RunLogits(torch.autograd.Function):
         ctx: Any, weight: Tensor, places: Tensor, start: Tensor, logits: int, sparse: bool, fused: bool
     ) -> Tensor:
         ctx.save_for_backward(places, start)
-        ctx.shape, ctx.sparse, ctx.fused = weight.shape, sparse, fused
+        ctx.weight, ctx.shape, ctx.sparse, ctx.fused = weight, weight.shape, sparse, fused
         if not fused:
             dtype = torch.promote_types(weight.dtype, torch.float32)
             return weight.view(-1)[_each_place(places, start, logits)].sum(1, dtype=dtype)
@@ -156,14 +156,16 @@ class _RunLogits(torch.autograd.Function):
             rows, places = map(torch.from_numpy, _compact(jit.array(places), jit.array(start), ctx.shape[0]))
             values = _add_gradient(buffers.empty(len(rows), LANES).zero_(), places, start, grad, fused=True)
         else:
-            most_rows = min(len(grad), len(grad) // LANES + 2 * len(places)) * places.shape[1]
             places = _each_place(places, start, len(grad))
-            if grad.is_cpu:
-                rows, moved = torch.unique(places // LANES, return_inverse=True)
-            else:
-                rows, moved = padded_unique(places // LANES, min(most_rows, ctx.shape[0]))
+            if ctx.sparse and persistent.is_written_directly(ctx.weight):
+                gradient = persistent.opened(ctx.weight)
+                _add_at(gradient.values, places, grad)
+                gradient.touched.index_fill_(0, places.flatten() // LANES, 1)
+                gradient.is_clear = False
+                return (None,) * 6
+            rows, moved = torch.unique(places // LANES, return_inverse=True)
             _add_at(values := grad.new_zeros(len(rows), LANES), moved * LANES + places % LANES, grad)
-        return row_gradient(rows, values, ctx.shape, unique=grad.is_cpu, sparse=ctx.sparse), *[None] * 5
+        return row_gradient(rows, values, ctx.shape, unique=True, sparse=ctx.sparse), *[None] * 5
 
 
 class Features(NamedTuple):

@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
+from numba import prange
 from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from lmtrain.heads.kernels.maxent import Features
+from lmtrain.runtime import jit
 from lmtrain.runtime.arithmetic import autocast, autocast_dtype, in_onednn, product
 from lmtrain.runtime.limits import first_order
 
@@ -73,6 +76,38 @@ def _consumed_log_sum(block: Tensor) -> Tensor:
     return block.sub_(top[:, None]).exp_().sum(1).log_() + top
 
 
+@jit.inner
+def _row_errors(logits: np.ndarray, target: int, scale: np.float32) -> np.float32:
+    top, taken = jit.greatest(logits), logits[target]
+    total = jit.exp_below(logits, top)
+    factor = scale / total
+    for j in range(len(logits)):
+        logits[j] *= factor
+    logits[target] -= scale
+    return np.log(total) + (top - taken)
+
+
+@jit.parallel
+def _errors(logits: np.ndarray, target: np.ndarray, scale: np.ndarray, losses: np.ndarray, threads: int) -> None:
+    for thread in prange(threads):
+        for row in range(len(logits) * thread // threads, len(logits) * (thread + 1) // threads):
+            losses[row] = _row_errors(logits[row], target[row], scale[row])
+
+
+def _turn_into_errors(logits: Tensor, target: Tensor, scale: Tensor | None) -> Tensor:
+    """In place, into scale · (probability - the one-hot target). Returns the losses."""
+    if jit.runs_compiled(logits) and logits.is_contiguous():  # a row stays in the cache for all its passes
+        losses = logits.gather(1, target[:, None])[:, 0]  # replaced below, but it refuses an id out of range
+        scales = np.ones(len(target), np.float32) if scale is None else jit.array(scale)
+        _errors(logits.numpy(), jit.array(target), scales, losses.numpy(), jit.threads())
+        return losses
+    losses = -torch.log_softmax(logits, 1, out=logits).gather(1, target[:, None])
+    logits.exp_().scatter_add_(1, target[:, None], torch.full_like(losses, -1))
+    if scale is not None:
+        logits *= scale[:, None]
+    return losses[:, 0]
+
+
 def _loss_and_gradients(
     hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor, features: Features | None, scale: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
@@ -82,22 +117,19 @@ def _loss_and_gradients(
     grad_weight = (hidden.new_empty if len(hidden) else hidden.new_zeros)(weight.shape)
     grad_bias = hidden.new_zeros(len(weight))
     grad_features = None if features is None else hidden.new_zeros(features.weight.shape)
-    size = max(1, min(len(hidden), max(_MIN_TRAINING_TOKENS, chunk_elements(hidden.device) // len(weight))))
+    fewest = min(_MIN_TRAINING_TOKENS, 2 * hidden.shape[1])  # narrow rows' gradients are soon added
+    size = max(1, min(len(hidden), max(fewest, chunk_elements(hidden.device) // len(weight))))
     buffer, low_weight, low_bias = hidden.new_empty(size, len(weight), dtype=dtype), weight.to(dtype), bias.to(dtype)
     for start in range(0, len(hidden), size):
         tokens = slice(start, start + size)
         h = hidden[tokens].to(dtype)
-        taken = torch.arange(len(h), device=h.device), target[tokens]
         if by_onednn := in_onednn(h, low_weight.T):  # it has no output argument
             errors = product(h, low_weight.T, low_bias)
         else:
             errors = torch.addmm(low_bias, h, low_weight.T, out=buffer[: len(h)]).to(hidden.dtype)
         if features is not None:
             errors += features.take(tokens).of_range(0, len(weight))
-        loss[tokens] = -torch.log_softmax(errors, 1, out=errors)[taken]
-        errors.exp_()[taken] -= 1
-        if scale is not None:
-            errors *= scale[tokens, None]
+        loss[tokens] = _turn_into_errors(errors, target[tokens], None if scale is None else scale[tokens])
         grad_bias += errors.sum(0)
         if features is not None and grad_features is not None:
             features.take(tokens).add_range_gradient(grad_features, errors)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from lmtrain.heads.kernels.tree_paths import NodeRows, Paths
 from lmtrain.runtime.limits import first_order, operator
+from lmtrain.sparse import persistent
 
 TILE = tl.constexpr(16)  # the least size of `tl.dot`
 _SUMMED_TOKENS = 64
@@ -181,6 +182,8 @@ def sum_rows(
     scale: tl.tensor,
     grad_weight: tl.tensor,
     grad_bias: tl.tensor,
+    weight_flags: tl.tensor,
+    bias_flags: tl.tensor,
     rows: tl.tensor,
     tokens: tl.tensor,
     columns: tl.tensor,
@@ -188,10 +191,13 @@ def sum_rows(
     BLOCK: tl.constexpr,
     FACTOR: tl.constexpr,
     TOKENS: tl.constexpr,
+    HAS_FLAGS: tl.constexpr,
+    ADDS: tl.constexpr,
 ) -> None:
     """A row's gradient sums the hidden states of the tokens `below` its node, each times its error.
 
-    Rows are in preorder, so the tokens of 16 neighbours form one range, whichever nodes own them.
+    Rows are in preorder, so the tokens of 16 neighbours form one range, whichever nodes own them. With `HAS_FLAGS`,
+    only the rows that have tokens are written, and flagged.
     """
     row, column = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     node = tl.load(row_node + row, row < rows, 0)
@@ -208,9 +214,18 @@ def sum_rows(
         total = _add_product(total, tile, _load_rows(hidden, token, place < end, column, DIM), FACTOR)
         bias_total += tl.sum(tile, 1)
         done += TOKENS
-    inside = (row < rows)[:, None] & (column < DIM)[None, :]
-    tl.store(grad_weight + row.to(tl.int64)[:, None] * DIM + column[None, :], total, inside)
-    tl.store(grad_bias + row, bias_total, (row < rows) & (tl.program_id(1) == 0))
+    is_written = first < stop if HAS_FLAGS else row < rows
+    cell, inside = row.to(tl.int64)[:, None] * DIM + column[None, :], is_written[:, None] & (column < DIM)[None, :]
+    is_written &= tl.program_id(1) == 0
+    if ADDS:
+        total += tl.load(grad_weight + cell, inside, 0.0)
+        bias_total += tl.load(grad_bias + row, is_written, 0.0)
+        tl.debug_barrier()  # several threads may read the value that one of them writes
+    tl.store(grad_weight + cell, total, inside)
+    tl.store(grad_bias + row, bias_total, is_written)
+    if HAS_FLAGS:
+        tl.store(weight_flags + row, 1, is_written)
+        tl.store(bias_flags + row, 1, is_written)
 
 
 def constants(dim: int, factor: torch.dtype) -> dict[str, Any]:
@@ -248,10 +263,26 @@ def _new_gradients(hidden: Tensor, table: list[Tensor], *_: Any) -> tuple[Tensor
 def _gradients(
     hidden: Tensor, table: list[Tensor], batch: list[Tensor], tree: list[Tensor], words: int, factor: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
+    gradients = _new_gradients(hidden, table)
+    _sum_gradients(hidden, table, batch, tree, words, factor, list(gradients), adds=False)
+    return gradients
+
+
+def _sum_gradients(
+    hidden: Tensor,
+    table: list[Tensor],
+    batch: list[Tensor],
+    tree: list[Tensor],
+    words: int,
+    factor: torch.dtype,
+    found: list[Tensor],
+    adds: bool,
+) -> None:
+    """`found` are the gradients of the hidden states, weights and biases, and then any flags of the last two."""
     weight, _, row_start, row_node = table
     target, order, below, errors, scale = batch
     parent, first_column = tree
-    grad_hidden, grad_weight, grad_bias = _new_gradients(hidden, table)
+    grad_hidden, grad_weight, grad_bias, *flags = found
     (tokens, columns), fixed = errors.shape, constants(hidden.shape[1], factor)
     blocks = triton.cdiv(fixed["DIM"], fixed["BLOCK"])
     with torch.cuda.device_of(hidden):
@@ -262,11 +293,12 @@ def _gradients(
         )
         sum_rows[(triton.cdiv(len(weight), TILE.value), blocks)](
             *(hidden, row_start, row_node, first_column, below, order, errors, scale),
-            *(grad_weight, grad_bias, len(weight), tokens, columns),
+            *(grad_weight, grad_bias, *(flags or [grad_bias] * 2), len(weight), tokens, columns),
             **fixed,
             TOKENS=_SUMMED_TOKENS,
+            HAS_FLAGS=bool(flags),
+            ADDS=adds,
         )
-    return grad_hidden, grad_weight, grad_bias
 
 
 class _TreeLoss(torch.autograd.Function):
@@ -282,6 +314,7 @@ class _TreeLoss(torch.autograd.Function):
         target: Tensor,
         paths: Paths,
         factor: torch.dtype,
+        is_direct: bool,
     ) -> Tensor:
         ranks, order = paths.leaf_rank.index_select(0, target).sort(stable=True)  # refuses an id that is no word's
         words = len(paths.leaf_rank)
@@ -290,6 +323,7 @@ class _TreeLoss(torch.autograd.Function):
         tree = paths.leaves, paths.parent, paths.column
         ctx.save_for_backward(hidden, weight, bias, row_start, row_node, target, order, ranks, errors, *tree)
         ctx.words, ctx.factor, ctx.has_extra = words, factor, extra is not None
+        ctx.params = (weight, bias) if is_direct else ()
         return losses
 
     @staticmethod
@@ -297,13 +331,29 @@ class _TreeLoss(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         hidden, *table, target, order, ranks, errors, leaves, parent, first_column = ctx.saved_tensors
         batch = [target, order, torch.searchsorted(ranks, leaves, out_int32=True), errors, scale.contiguous()]
-        gradients = _gradients(hidden, table, batch, [parent, first_column], ctx.words, ctx.factor)
-        return *gradients, errors * scale[:, None] if ctx.has_extra else None, *[None] * 5
+        given = hidden, table, batch, [parent, first_column], ctx.words, ctx.factor
+        grad_extra = errors * scale[:, None] if ctx.has_extra else None
+        if not ctx.params:
+            return *_gradients(*given), grad_extra, *[None] * 6
+        weight, bias = map(persistent.opened, ctx.params)
+        found = [torch.empty_like(hidden), weight.values, bias.values, weight.touched, bias.touched]
+        _sum_gradients(*given, found, adds=not (weight.is_clear and bias.is_clear))
+        weight.is_clear = bias.is_clear = False
+        return found[0], None, None, grad_extra, *[None] * 6
 
 
 def tree_loss(
-    hidden: Tensor, table: NodeRows, extra: Tensor | None, target: Tensor, paths: Paths, factor: torch.dtype
+    hidden: Tensor,
+    table: NodeRows,
+    extra: Tensor | None,
+    target: Tensor,
+    paths: Paths,
+    factor: torch.dtype,
+    is_direct: bool,
 ) -> Tensor:
-    """-log P(target) [N] for float32 `hidden` [N, d]. `extra` [N, columns] is added to the logits."""
+    """-log P(target) [N] for float32 `hidden` [N, d]. `extra` [N, columns] is added to the logits.
+
+    If `is_direct`, the table's gradients go into its persistent ones.
+    """
     floats = hidden.contiguous(), table.weight.contiguous(), table.bias.contiguous(), extra
-    return _TreeLoss.apply(*floats, table.row_start, table.row_node, target.contiguous(), paths, factor)
+    return _TreeLoss.apply(*floats, table.row_start, table.row_node, target.contiguous(), paths, factor, is_direct)

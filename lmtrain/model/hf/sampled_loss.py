@@ -82,10 +82,8 @@ class SampledLoss:
 
     def _summed(self, hidden: Tensor, targets: Tensor) -> Tensor:
         output = self._model.get_output_embeddings()
-        drawn, probs = self._proposal.distinct(self._negatives, targets.cpu().numpy()[None])
-        ids, log_included = (
-            torch.from_numpy(part[0]).to(hidden.device) for part in (drawn, np.log(self._negatives * probs))
-        )
+        drawn, probs = self._proposal.distinct(targets.cpu()[None], self._negatives, adds_targets=True)
+        ids, log_included = drawn[0].to(hidden.device), (self._negatives * probs[0]).log().to(hidden.device)
         logits = self._form.logits(
             hidden, F.embedding(ids, output.weight), None if output.bias is None else output.bias[ids]
         )

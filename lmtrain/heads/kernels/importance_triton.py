@@ -1,0 +1,189 @@
+"""The importance-sampled loss on a GPU: three matrix products, and Triton kernels for all that lies between them.
+
+`ids`, `rows` and `bias` hold the N targets and then the K negatives. Under autocast the products, and the N × K
+scores, have 16 bits. The targets' scores and every sum are float32.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lmtrain.runtime.limits import first_order
+
+_TOKENS, _BLOCK = tl.constexpr(8), tl.constexpr(256)
+_MASKED = tl.constexpr(-1e30)
+
+
+@triton.jit
+def _corrected(
+    products: tl.tensor,
+    ids: tl.tensor,
+    bias: tl.tensor,
+    probs: tl.tensor,
+    bias_stride: tl.tensor,
+    token: tl.tensor,
+    negative: tl.tensor,
+    tokens: tl.tensor,
+    negatives: tl.tensor,
+    draws: tl.tensor,
+) -> tl.tensor:
+    """The negatives' scores less log(K q). One that equals the target is masked."""
+    exists = negative < negatives
+    offset = tl.load(bias + (tokens + negative) * bias_stride, exists, 0.0)
+    offset -= tl.log(draws * tl.load(probs + negative, exists, 1.0).to(tl.float32))
+    inside = (token < tokens)[:, None] & exists[None, :]
+    scores = tl.load(products + token[:, None] * negatives + negative[None, :], inside, 0.0).to(tl.float32)
+    is_other = tl.load(ids + token, token < tokens, 0)[:, None] != tl.load(ids + tokens + negative, exists, 0)[None, :]
+    return tl.where(inside & is_other, scores + offset[None, :], _MASKED)
+
+
+@triton.jit
+def sampled_losses(
+    products: tl.tensor,
+    ids: tl.tensor,
+    bias: tl.tensor,
+    probs: tl.tensor,
+    bias_stride: tl.tensor,
+    hidden: tl.tensor,
+    rows: tl.tensor,
+    totals: tl.tensor,
+    losses: tl.tensor,
+    tokens: tl.tensor,
+    negatives: tl.tensor,
+    draws: tl.tensor,
+    row_stride: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64) * _TOKENS + tl.arange(0, _TOKENS)
+    own = tl.load(bias + token * bias_stride, token < tokens, 0.0)
+    for offset in range(0, DIM, _BLOCK):
+        column = offset + tl.arange(0, _BLOCK)[None, :]
+        inside = (token < tokens)[:, None] & (column < DIM)
+        states = tl.load(hidden + token[:, None] * DIM + column, inside, 0.0)
+        own += tl.sum(states * tl.load(rows + token[:, None] * row_stride + column, inside, 0.0), 1)
+    top, total, done = own, tl.full([_TOKENS], 1.0, tl.float32), 0
+    while done < negatives:
+        negative = done + tl.arange(0, _BLOCK)
+        scores = _corrected(products, ids, bias, probs, bias_stride, token, negative, tokens, negatives, draws)
+        higher = tl.maximum(top, tl.max(scores, 1))
+        top, total = higher, total * tl.exp(top - higher) + tl.sum(tl.exp(scores - higher[:, None]), 1)
+        done += _BLOCK
+    tl.store(totals + token, top + tl.log(total), token < tokens)
+    tl.store(losses + token, top - own + tl.log(total), token < tokens)
+
+
+@triton.jit
+def sampled_errors(
+    products: tl.tensor,
+    ids: tl.tensor,
+    bias: tl.tensor,
+    probs: tl.tensor,
+    bias_stride: tl.tensor,
+    totals: tl.tensor,
+    scale: tl.tensor,
+    errors: tl.tensor,
+    tokens: tl.tensor,
+    negatives: tl.tensor,
+    draws: tl.tensor,
+    scale_stride: tl.tensor,
+) -> None:
+    token = tl.program_id(0).to(tl.int64) * _TOKENS + tl.arange(0, _TOKENS)
+    negative = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
+    scores = _corrected(products, ids, bias, probs, bias_stride, token, negative, tokens, negatives, draws)
+    error = tl.exp(scores - tl.load(totals + token, token < tokens, 0.0)[:, None])
+    error *= tl.load(scale + token * scale_stride, token < tokens, 0.0)[:, None]
+    inside = (token < tokens)[:, None] & (negative < negatives)[None, :]
+    tl.store(errors + token[:, None] * negatives + negative[None, :], error, inside)
+
+
+@triton.jit
+def sampled_gradients(
+    hidden: tl.tensor,
+    rows: tl.tensor,
+    losses: tl.tensor,
+    scale: tl.tensor,
+    from_negatives: tl.tensor,
+    of_negatives: tl.tensor,
+    grad_hidden: tl.tensor,
+    grad_rows: tl.tensor,
+    grad_bias: tl.tensor,
+    tokens: tl.tensor,
+    negatives: tl.tensor,
+    row_stride: tl.tensor,
+    scale_stride: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:
+    """Adds the targets' terms to the products' results, and brings all into float32."""
+    row = tl.program_id(0).to(tl.int64) * _TOKENS + tl.arange(0, _TOKENS)[:, None]
+    column = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    cell, is_token, exists = row * DIM + column, (row < tokens) & (column < DIM), row < tokens + negatives
+    error = tl.exp(-tl.load(losses + row, row < tokens, 0.0)) - 1
+    error *= tl.load(scale + row * scale_stride, row < tokens, 0.0)
+    own = error * tl.load(rows + row * row_stride + column, is_token, 0.0)
+    tl.store(grad_hidden + cell, own + tl.load(from_negatives + cell, is_token, 0.0).to(tl.float32), is_token)
+    other = tl.load(of_negatives + cell - tokens * DIM, exists & (row >= tokens) & (column < DIM), 0.0).to(tl.float32)
+    tl.store(grad_rows + cell, other + error * tl.load(hidden + cell, is_token, 0.0), exists & (column < DIM))
+    tl.store(grad_bias + row, error, (row < tokens) & (tl.program_id(1) == 0))
+
+
+class _ImportanceLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        rows: Tensor,
+        bias: Tensor,
+        ids: Tensor,
+        probs: Tensor,
+        draws: int,
+        factor: torch.dtype,
+    ) -> Tensor:
+        tokens, dim = hidden.shape
+        low_hidden, low_rows = hidden.to(factor), rows[tokens:].to(factor)
+        scored = low_hidden @ low_rows.T, ids, bias, probs
+        totals, losses = hidden.new_empty(tokens), hidden.new_empty(tokens)
+        with torch.cuda.device_of(hidden):
+            sampled_losses[(triton.cdiv(tokens, _TOKENS.value),)](
+                *scored,
+                bias.stride(0),
+                hidden,
+                rows,
+                totals,
+                losses,
+                tokens,
+                len(probs),
+                draws,
+                rows.stride(0),
+                DIM=dim,
+            )
+        ctx.save_for_backward(hidden, rows, low_hidden, low_rows, totals, losses, *scored)
+        ctx.draws = draws
+        return losses
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, rows, low_hidden, low_rows, totals, losses, *scored = ctx.saved_tensors
+        (tokens, dim), negatives, errors = hidden.shape, len(low_rows), torch.empty_like(scored[0])
+        gradients = torch.empty_like(hidden), hidden.new_empty(rows.shape), hidden.new_empty(len(rows))
+        with torch.cuda.device_of(hidden):
+            sampled_errors[triton.cdiv(tokens, _TOKENS.value), triton.cdiv(negatives, _BLOCK.value)](
+                *scored, scored[2].stride(0), totals, scale, errors, tokens, negatives, ctx.draws, scale.stride(0)
+            )
+            torch.sum(errors, 0, dtype=torch.float32, out=gradients[2][tokens:])
+            sampled_gradients[triton.cdiv(len(rows), _TOKENS.value), triton.cdiv(dim, _BLOCK.value)](
+                *(hidden, rows, losses, scale, errors @ low_rows, errors.T @ low_hidden, *gradients),
+                *(tokens, negatives, rows.stride(0), scale.stride(0)),
+                DIM=dim,
+            )
+        return *gradients, None, None, None, None
+
+
+def importance_loss(
+    hidden: Tensor, rows: Tensor, bias: Tensor, ids: Tensor, probs: Tensor, draws: int, factor: torch.dtype
+) -> Tensor:
+    """[N] for float32 `hidden` [N, d]. `probs` [K] are the negatives' probabilities in one of `draws` draws."""
+    return _ImportanceLoss.apply(hidden.contiguous(), rows, bias, ids, probs, draws, factor)
