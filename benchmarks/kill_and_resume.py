@@ -36,6 +36,8 @@ SETTINGS = (
 )
 TABLES = {
     "sharded": "head.name=distributed_importance head.negatives=16 trainer.shard_embeddings=true",
+    "encoder": "head.name=distributed_importance head.negatives=16 trainer.shard_encoder=true "
+    "encoder.name=transformer encoder.layers=2 encoder.heads=2",
     "replicated": "head.name=hsm",
 }
 KINDS = ("during a save", "SIGTERM", "SIGKILL")
@@ -112,8 +114,8 @@ def outcome(folder: str) -> tuple[dict[str, torch.Tensor], list[dict[str, Any]]]
     for name, state in checkpoint.moments.items():
         stored |= {f"{name}.{moment}": state[moment] for moment in ("exp_avg", "exp_avg_sq")}
     rows = read_rows(Path(folder))
-    measured = ("seconds", "train/tokens_per_s", "train/peak_memory_mb")
-    untimed = [{key: value for key, value in row.items() if key not in measured} for row in rows]
+    measured = ("seconds", "train/tokens_per_s", "train/peak_memory_mb", "time/")
+    untimed = [{key: value for key, value in row.items() if not key.startswith(measured)} for row in rows]
     return {name: checkpoint.tensor(value) for name, value in stored.items()}, untimed
 
 

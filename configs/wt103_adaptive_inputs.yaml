@@ -1,5 +1,5 @@
-# The model of Baevski and Auli (2019), with its 247M parameters, on 8 GPUs. It has never been trained.
-# Unlike theirs, it has rotary positions and GELU, and one cosine cycle in place of four.
+# Baevski and Auli's (2019) transformer with adaptive inputs, with fairseq's settings, on 8 GPUs.
+# It aims at their test perplexity of 18.7, and has never been trained. Unlike theirs, its head has biases.
 data:
   dataset: Salesforce/wikitext
   name: wikitext-103-v1
@@ -11,16 +11,20 @@ input:
   shrink: 4
 encoder:
   name: transformer
+  design: sinusoidal
   dim: 1024
   layers: 16
   heads: 8
   feedforward: 4096
   dropout: 0.3
   attention_dropout: 0.1
+  activation_dropout: 0.1
+  stride: 512  # so that evaluation scores 512 tokens at a time, after a context of 2,560
 head:
   name: adaptive
   cutoffs: [20000, 60000]
   shrink: 4
+  dropout: 0.2
   tie: true
 optim:
   name: sgd

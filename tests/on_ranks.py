@@ -17,6 +17,7 @@ from torch import distributed as dist
 from torch.utils._pytree import tree_leaves
 
 IN_NCCL = {"allreduce_", "allgather_", "broadcast_", "alltoall_base_", "gather_", "scatter_", "barrier"}
+IN_NCCL |= {"_allgather_base_", "_reduce_scatter_base_"}
 CALLS = []  # (name, whether in the default group, shapes) of each collective
 
 

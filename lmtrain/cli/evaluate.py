@@ -16,8 +16,10 @@ def add_parser(commands: Commands) -> None:
     text.add_argument("--split", choices=splits, default="valid", help="a split of the run's config (default: valid)")
     add_reading(parser, "the run's data.encoding")
     parser.add_argument("--batch-size", type=positive, default=32, help="affects speed and memory, not the result")
-    parser.add_argument("--context", type=natural, metavar="N", help="tokens read before a segment (default: 256)")
-    parser.add_argument("--stride", type=positive, metavar="N", help="tokens scored in a segment (default: 4096)")
+    parser.add_argument(
+        "--context", type=natural, metavar="N", help="tokens read before a segment (default: all it can use)"
+    )
+    parser.add_argument("--stride", type=positive, metavar="N", help="tokens scored in a segment (default: about 4096)")
     parser.add_argument("--ranks", action="store_true", help="add top-k accuracy, MRR, recall@k and NDCG@k")
     parser.add_argument("--last", action="store_true", help="score only each row's last word, as recommenders do")
     parser.add_argument("--json", action="store_true", help="print one JSON object")

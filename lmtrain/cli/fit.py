@@ -1,31 +1,39 @@
 """`lmtrain fit`."""
 
 import argparse
+import json
 import math
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lmtrain.cli.arguments import Commands, add_config, read_config
 from lmtrain.cli.launch import preload
-from lmtrain.config.schema import Config
+from lmtrain.runtime.errors import InputError
+
+if TYPE_CHECKING:
+    from lmtrain.config.schema import Config
 
 
 def add_parser(commands: Commands) -> None:
     summary = "train a model; the same command again resumes it"
     parser = commands.add_parser("fit", help=summary, description=summary)
     add_config(parser)
+    parser.add_argument("--dry-run", action="store_true", help="print steps, parameters, memory and disk, and stop")
+    parser.add_argument("--json", action="store_true", help="print that plan as one JSON object")
     parser.set_defaults(run=run)
 
 
-def config_of_run(args: argparse.Namespace) -> Config:
+def config_of_run(args: argparse.Namespace) -> "Config":
     """The command's config, with the run's own value for each key that the user hasn't set."""
     from lmtrain.config.loader import continued_config, load_config
     from lmtrain.runtime.console import say
-    from lmtrain.storage.run import is_run
 
     config = read_config(args)
     if os.environ.get("WANDB_SWEEP_ID") and (trial := os.environ.get("WANDB_RUN_ID")):
         config.run.dir = os.path.join(config.run.dir, trial)
+    from lmtrain.storage.run import is_run  # only now, since a mistyped key shouldn't wait for numpy
+
     folder = Path(config.run.dir).expanduser()
     if not (folder.is_dir() and is_run(folder) and (folder / "config.yaml").exists()):
         return config
@@ -36,8 +44,28 @@ def config_of_run(args: argparse.Namespace) -> Config:
     return continued
 
 
+def _print_plan(config: "Config", as_json: bool) -> int:
+    """A login node has no GPU, so several devices are taken for GPUs unless the config says otherwise."""
+    import torch
+
+    from lmtrain.training import TextDataModule
+    from lmtrain.training.placement import placed
+    from lmtrain.training.plan import make_plan
+
+    trainer, data = config.trainer, TextDataModule(config)
+    is_open = trainer.accelerator == "auto"
+    on_gpus = torch.cuda.is_available() or trainer.world > 1 if is_open else trainer.accelerator != "cpu"
+    plan = make_plan(placed(config, data.corpus.unigram, on_gpus), data, on_gpus)
+    print(json.dumps(plan.to_dict()) if as_json else plan)
+    return 0
+
+
 def run(args: argparse.Namespace) -> int:
+    if args.json and not args.dry_run:
+        raise InputError("--json prints the plan of --dry-run. A run's metrics are in its metrics.jsonl")
     config = config_of_run(args)
+    if args.dry_run:
+        return _print_plan(config, args.json)
     from lmtrain.cli.launch import launch, needs_launcher
     from lmtrain.runtime.console import is_first_rank
 

@@ -14,11 +14,13 @@ def add_parser(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = read_config(args)
+    from lmtrain.config.components import ENCODERS
     from lmtrain.training import TextDataModule
-    from lmtrain.training.setup import new_model
+    from lmtrain.training.plan import outline_model
 
     data = TextDataModule(config)
     _ = data.batches_per_epoch  # refuses a text that is shorter than one batch
-    new_model(config.architecture, config.run, data.corpus)  # which caches what it learns from the text
+    outline_model(config, data)
+    ENCODERS.component(config.encoder.name).download(config.encoder_options)
     print(data.describe())
     print(f"cached in {data.prepared.folder}")

@@ -107,12 +107,24 @@ class RecurrentOptions(EncoderOptions):
 
 @dataclass
 class TransformerOptions(EncoderOptions):
-    """A causal transformer with rotary positions. Its context is data.seq_len."""
+    """A causal transformer. Its context is data.seq_len."""
 
     layers: int = option(4, "blocks", least=1)
     heads: int = option(4, "attention heads", least=1)
     feedforward: int | None = option(None, "width inside each block's perceptron; else 4 × dim", least=1)
     attention_dropout: float = option(0.0, "on the attention weights", least=0, below=1)
+    activation_dropout: float = option(0.0, "inside each block's perceptron", least=0, below=1)
+    design: str = option("rotary", "sinusoidal is Baevski and Auli's decoder", choices=("rotary", "sinusoidal"))
+    stride: int | None = option(None, "by how many tokens the window slides outside training; else half", least=1)
+    checkpointing: bool = option(False, "compute each block again in the backward pass, to save memory")
+
+    @property
+    def inner_dim(self) -> int:
+        return self.feedforward or 4 * self.dim
+
+    @property
+    def is_rotary(self) -> bool:
+        return self.design == "rotary"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -242,6 +254,8 @@ class HybridOptions(HsmOptions, NegativeSamplingOptions):
 @dataclass
 class AdaptiveOptions(BandOptions, HeadOptions):
     """Adaptive softmax: frequent words, then narrower and narrower clusters of rare ones."""
+
+    dropout: float = option(0.0, "on its input, and again on each narrowed copy of that", least=0, below=1)
 
 
 @dataclass

@@ -19,12 +19,15 @@ DECAYS = ("none", "linear", "cosine", "inverse_sqrt")
 PRECISIONS = ("auto", "32", "32-true", "bf16", "bf16-mixed", "16", "16-mixed")
 
 _FREE_IN_TRAINER = (
-    *("accelerator", "devices", "num_nodes", "shard_embeddings", "shard_head", "compile"),
+    *("accelerator", "devices", "num_nodes", "shard_embeddings", "shard_head", "shard_encoder", "compile"),
     *("max_steps", "max_epochs", "max_time", "patience", "val_every_steps", "log_every_steps"),
     *("callbacks", "loggers", "profiler"),
 )
 #: Keys that begin so don't change what is learned, and may change when a run resumes.
-FREE_KEYS = ("run.dir", "data.cache_dir", "checkpoint.", "wandb.", *(f"trainer.{key}" for key in _FREE_IN_TRAINER))
+FREE_KEYS = (
+    *("run.dir", "data.cache_dir", "encoder.checkpointing", "checkpoint.", "wandb."),
+    *(f"trainer.{key}" for key in _FREE_IN_TRAINER),
+)
 #: These say where the text is. Files may move, so on resuming the text itself is compared instead.
 LOCATION_KEYS = ("data.dataset", "data.name", "data.revision", *(f"data.{split}" for split in SPLITS), "vocab.file")
 
@@ -88,6 +91,7 @@ class TrainerConfig(Options):
     compile: bool = option(False, "compile the encoder, and on one GPU replay the whole step from a CUDA graph")
     shard_embeddings: bool | None = option(None, "spread the embeddings over the ranks; else GPUs do if that is faster")
     shard_head: bool | None = option(None, "the same for the head's rows or tree nodes")
+    shard_encoder: bool = option(False, "spread a transformer's weights and optimizer state over the ranks, by FSDP2")
     val_every_steps: int | None = option(None, "steps between validations; else after each epoch", least=1)
     log_every_steps: int = option(50, "steps between rows of training metrics", least=1)
     patience: int | None = option(None, "stop after this many validations in a row that are not the best", least=1)
@@ -190,6 +194,10 @@ class Config:
     input_options: Any
     encoder_options: Any
     head_options: Any
+
+    def __post_init__(self) -> None:
+        if self.trainer.shard_encoder and self.optim.name == "muon":
+            raise InputError("Muon needs whole matrices, which trainer.shard_encoder splits: set optim.name=adam")
 
     @property
     def architecture(self) -> Architecture:

@@ -23,10 +23,10 @@ from lmtrain.data.token_files import (
     open_text,
     warn_about_text,
     warn_if_unspaced,
-    write_tokens,
 )
 from lmtrain.data.vocabulary import Vocabulary, unknown_share
 from lmtrain.data.vocabulary_files import local_tokenizer_files
+from lmtrain.data.writing import RECORD, Shards, finished_shards, write_tokens
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import checksum, digest, read_text
@@ -177,14 +177,13 @@ def _build(data: DataConfig, vocab: VocabConfig, stored: Vocabulary | None, comm
         train = Beginning(train, data.sample_words, False if held_out else None, by_words)
     elif held_out and not cuts_tokens:
         train = WithoutEnds(train, train.shards() if rules.parts_files else [train], not keep_blank, by_words)
-    numbering, sizes = Numbering(vocab, train, data.sample_words, stored), dict[str, WrittenSize]()
-
-    def write(split: str, source: Source) -> None:
-        sizes[split] = write_tokens(source, numbering.encode, keep_blank, folder / split)
-
+    finished, state = finished_shards(folder)
+    numbering, sizes = Numbering(vocab, train, data.sample_words, stored, state), dict[str, WrittenSize]()
     if valid is not None:  # first, so that a mistake in it doesn't wait for the long pass
-        write("valid", valid)
-    write("train", train)
+        sizes["valid"] = write_tokens(valid, numbering.encode, keep_blank, folder / "valid")
+    shards = Shards(folder, numbering.state, finished)
+    sizes["train"] = write_tokens(train, numbering.encode, keep_blank, folder / "train", shards=shards)
+    (folder / RECORD).unlink(missing_ok=True)  # from here on the tokens change in place
     if isinstance(train, WithoutEnds):
         sizes["valid"] = write_tokens(train.ends, numbering.encode, keep_blank, folder / "valid", may_be_blank=True)
     elif valid is None:

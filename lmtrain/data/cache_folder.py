@@ -8,36 +8,47 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from lmtrain.data.rows import ReadError
+from lmtrain.data.writing import RECORD
 from lmtrain.runtime.console import say
+from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import PARTIAL_SUFFIX, checksum
 
 _CHECKSUMS = "checksums.json"
 
 
 def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
-    """`build` fills an empty folder. It runs again if any file that it wrote has since changed."""
+    """`build` fills a folder, which is empty unless it holds a record of finished shards.
+
+    It runs again if any file that it wrote has since changed.
+    """
     if folder.is_dir() and _damaged_file(folder) is None:
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
     partial = folder.with_suffix(PARTIAL_SUFFIX)
     with FileLock(folder.with_suffix(".lock")):  # a second job waits here, then finds the folder
-        shutil.rmtree(partial, ignore_errors=True)  # left by a killed job
+        if folder.is_dir() or not (partial / RECORD).exists():
+            shutil.rmtree(partial, ignore_errors=True)  # left by a killed job
         if folder.is_dir():
             if (damaged := _damaged_file(folder)) is None:
                 return folder
             say(f"warning: {damaged} is damaged, so the text is read again", every_rank=True)
             folder.rename(partial)  # jobs that have mapped its files keep them
             shutil.rmtree(partial)
-        partial.mkdir()
+        partial.mkdir(exist_ok=True)
         try:
             build(partial)
-            (partial / _CHECKSUMS).write_text(json.dumps({path.name: _summary(path) for path in partial.iterdir()}))
+            written = (path for path in partial.iterdir() if path.suffix != PARTIAL_SUFFIX)
+            (partial / _CHECKSUMS).write_text(json.dumps({path.name: _summary(path) for path in written}))
             for path in partial.iterdir():
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
             partial.rename(folder)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+        except BaseException as error:
+            is_bad_text = isinstance(error, InputError) and not isinstance(error, ReadError)
+            if is_bad_text or not (partial / RECORD).exists():
+                shutil.rmtree(partial, ignore_errors=True)
+            raise
     return folder
 
 

@@ -39,24 +39,38 @@ _SPACE = BYTE_LETTERS[ord(" ")]
 class Numbering:
     """One pass: unless the vocabulary is fixed, words are numbered as they appear, and again once all are counted."""
 
-    def __init__(self, vocab: VocabConfig, train: Source, sample_words: int, stored: Vocabulary | None = None) -> None:
-        """`stored` is the vocabulary of the run that is being continued."""
+    def __init__(
+        self, vocab: VocabConfig, train: Source, sample_words: int, stored: Vocabulary | None = None, state: Any = None
+    ) -> None:
+        """`stored` is the vocabulary of the run that is being continued, and `state` that of a killed job."""
         self._vocab = vocab
         self._splitting = stored.splitting if stored else choose_splitting(vocab, train)
-        if stored and not (vocab.file and stored.rules == TODAY):  # a file is read again, so that a change shows
-            self._fixed: Vocabulary | None = replace(stored)
+        if state and state["fixed"]:  # pieces that were learned again might differ
+            self._fixed: Vocabulary | None = Vocabulary.from_json(state["fixed"], "the cache")
+        elif stored and not (vocab.file and stored.rules == TODAY):  # a file is read again, so that a change shows
+            self._fixed = replace(stored)
         elif vocab.learn:
             self._fixed = learn_subwords(vocab, self._splitting, train, sample_words)
         else:
             self._fixed = _given_vocabulary(vocab, self._splitting)
-        self._seen = defaultdict(itertools.count(2).__next__, {EOS: 0, UNK: 1, UPPER_UNK: 1})  # as KenLM reads <UNK>
+        met = state["met"] if state else []
+        self._seen = defaultdict(itertools.count(2 + len(met)).__next__, {EOS: 0, UNK: 1, UPPER_UNK: 1})  # as in KenLM
+        self._seen.update(zip(met, itertools.count(2)))
         self.encode = self._fixed.encode_block if self._fixed else self._splitting.encoder(self._seen, self._seen[EOS])
+
+    def state(self) -> dict[str, Any]:
+        return {"fixed": self._fixed and self._fixed.to_json(), "met": self._met()}
+
+    def _met(self) -> list[str]:
+        """In the order of their provisional ids. Those depend on which thread came first, but the final ones don't."""
+        seen = self._seen.copy()
+        return sorted(seen.keys() - {EOS, UNK, UPPER_UNK}, key=seen.__getitem__)
 
     def finish(self, train: Path) -> tuple[Vocabulary, np.ndarray | None]:
         """The vocabulary, and each provisional id's final one."""
         if self._fixed:
             return self._fixed, None
-        words = [EOS, UNK, *(word for word, index in self._seen.items() if index > 1)]
+        words = [EOS, UNK, *self._met()]
         kept = _choose_words(words, train, self._vocab)
         new_ids = np.fromiter(map(unknown_id, words), np.uint32, len(words))
         new_ids[kept] = np.arange(len(kept))

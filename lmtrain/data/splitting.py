@@ -3,7 +3,7 @@
 import itertools
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -32,6 +32,7 @@ _LOWERCASE: list[dict[str, Any]] = [
 ]
 _MOST_REMEMBERED = 1 << 19
 _UNSEEN = 2**32 - 1
+_CHARACTERS_IN_PYTHON, _LEAST_COMPILED = 1 << 23, 1 << 12  # of a whole text, and of one call
 
 
 _QUOTE = '"'  # the same mark opens and closes
@@ -137,8 +138,25 @@ class _Words:
     def __init__(self, splitting: Splitting, ids: Mapping[str, int], eos: int, split: Callable[[str], Any]) -> None:
         self._splitting, self._ids, self._eos, self._split = splitting, ids, eos, split
         self._remembered: dict[str, bytes] = {}
+        self._characters, self._tables = 0, deque[Encode]()  # a table for each thread at work
 
     def __call__(self, texts: list[str]) -> Encoded:
+        """Threads may share it."""
+        size = sum(map(len, texts))
+        self._characters += size
+        if self._characters < _CHARACTERS_IN_PYTHON or size < _LEAST_COMPILED:
+            return self.plainly(texts)
+        from lmtrain.data.chunk_table import ChunkTable  # numba takes half a second to load
+
+        try:
+            table = self._tables.pop()
+        except IndexError:
+            table = ChunkTable(self.plainly, self._eos)
+        encoded = table(texts)
+        self._tables.append(table)
+        return encoded
+
+    def plainly(self, texts: list[str]) -> Encoded:
         chunks: list[str] = []
         ends = np.array([len(chunks.__iadd__(row)) for row in map(self._split, texts)], np.int64)
         if self._splitting.is_plain:
@@ -149,7 +167,7 @@ class _Words:
 
     def _packed(self, chunks: list[str]) -> list[bytes]:
         if len(self._remembered) > _MOST_REMEMBERED:
-            self._remembered = {}  # not cleared in place, since a stream's other threads may be reading it
+            self._remembered = {}  # not cleared in place, since other threads may be reading it
         remembered = self._remembered
         if new := list(set(itertools.filterfalse(remembered.__contains__, chunks))):
             words = self._splitting.words(new)

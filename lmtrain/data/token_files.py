@@ -10,16 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from lmtrain.data.blocks import Unfinished, WrittenSize, blocks, pieces
+from lmtrain.data.blocks import WrittenSize, pieces
 from lmtrain.data.held_out import UNSPACED_BYTES, held_out_size, too_few_rows
 from lmtrain.data.row_sample import RowSample
-from lmtrain.data.rows import Source
-from lmtrain.data.splitting import Encode
 from lmtrain.data.vocabulary import UNKNOWN, Vocabulary
-from lmtrain.runtime.console import progress, say
-from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.console import say
 
-_CHUNK_TOKENS = 1 << 18
+_CHUNK_TOKENS = 1 << 21
 
 
 @dataclass
@@ -63,35 +60,6 @@ def encode_rows(rows: list[str], vocabulary: Vocabulary) -> list[np.ndarray]:
     encoded = iter(vocabulary.encode(list(itertools.chain.from_iterable(cut)), are_whole=True))
     ids = (itertools.chain(*itertools.islice(encoded, len(row)), [vocabulary.eos]) for row in cut)
     return [np.fromiter(row, np.uint32) for row in ids]
-
-
-def write_tokens(
-    source: Source, encode: Encode, keep_blank: bool, stem: Path, *, may_be_blank: bool = False
-) -> WrittenSize:
-    """Streams the source into its tokens and rows."""
-    written, words, size, is_open = 0, 0, WrittenSize(), False
-    sample = RowSample()
-    with (
-        stem.with_suffix(".tokens").open("wb") as tokens,
-        stem.with_suffix(".rows").open("wb") as rows,
-        progress(f"reading {source}") as update,
-    ):
-        for block in blocks(source, keep_blank):
-            ids, ends = encode(block)
-            if is_open := isinstance(block[-1], Unfinished):
-                ids, ends = ids[:-1], ends[:-1]
-            tokens.write(ids.data)
-            rows.write((written + ends).data)
-            size.add(block)
-            sample.add(block[:-1] if is_open else block)
-            written, words = written + len(ids), words + len(ids) - len(ends)
-            update(written, f"{written:,} tokens")
-        if is_open:
-            rows.write(np.int64(written).tobytes())
-    stem.with_suffix(".sample").write_text(sample.to_text())
-    if not (words or may_be_blank):
-        raise InputError(f"{source} is empty: it holds no text")
-    return size
 
 
 def read_chunks(stem: Path) -> Iterator[np.ndarray]:

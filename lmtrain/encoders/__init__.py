@@ -1,6 +1,6 @@
 """Encoders turn embedded words into hidden states. This is the contract that each keeps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lmtrain.config import Class
 from lmtrain.config.components import ENCODERS, EncoderOptions
 from lmtrain.encoders.dropout import dropout
+from lmtrain.runtime.errors import InputError
 
 State = tuple[Tensor, ...]
 
@@ -28,6 +29,8 @@ class Encoder(nn.Module):
     lookahead_tokens = 0
     #: How many positions its state holds, if it attends over a window. Evaluation sizes its batches by that.
     window: int | None = None
+    #: By how many positions that window slides.
+    stride = 1
     #: The key that sets that window.
     window_key = "data.seq_len"
     #: "module:function" that builds the whole model, for an encoder that brings its own input and head.
@@ -49,6 +52,23 @@ class Encoder(nn.Module):
     def window_for(cls, options: Any, seq_len: int) -> int | None:
         """The most positions that a training sequence may have, if there is a limit. It is asked before building."""
         return None
+
+    @classmethod
+    def download(cls, options: Any) -> None:
+        """Fetches what building it will need, for a job whose nodes have no network."""
+
+    def floats_per_token(self, seq_len: int, on_gpu: bool) -> int:
+        """About how many values a training step holds for each token at its peak. `fit --dry-run` asks."""
+        return 8 * self.dim
+
+    def blocks_to_shard(self) -> Sequence[nn.Module]:
+        """Under `trainer.shard_encoder`, the modules whose weights are gathered one after another."""
+        raise InputError(f"trainer.shard_encoder is for the transformer and hf encoders, not {type(self).__name__}")
+
+    @property
+    def run_up(self) -> int:
+        """How many earlier tokens it should read before those that are scored."""
+        return 256
 
     def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         raise NotImplementedError

@@ -40,6 +40,9 @@ class _Recurrent(Encoder):
         x = self.projection(x)
         return x + embedded if self.options.skip else x, tuple(carried)
 
+    def floats_per_token(self, seq_len: int, on_gpu: bool) -> int:
+        return 16 * self.options.dim * self.options.layers
+
     def drop(self, x: Tensor) -> Tensor:
         if self.options.locked_dropout and self.training:
             return x * super().drop(torch.ones_like(x[:, :1]))

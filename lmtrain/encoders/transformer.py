@@ -1,13 +1,23 @@
-"""A pre-norm causal transformer with rotary positions. Its window is `seq_len`."""
+"""A pre-norm causal transformer (Vaswani et al., 2017), whose window is `seq_len`.
+
+Its `rotary` design turns queries and keys by their positions (Su et al., 2021). Its `sinusoidal` design is the decoder
+of Baevski and Auli (2019): it adds sinusoids to √d times the embeddings, has ReLU and biases, and ends without a norm.
+"""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from lmtrain.config.components import TransformerOptions
 from lmtrain.encoders import State
 from lmtrain.encoders.dropout import dropout
 from lmtrain.encoders.windowed import Windowed
+from lmtrain.runtime.errors import InputError
+
+FIRST_SINUSOID = 2  # the position of a window's first token, as in fairseq
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -18,48 +28,89 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class _Block(nn.Module):
     def __init__(self, options: TransformerOptions) -> None:
         super().__init__()
-        dim, self.heads, self.p = options.dim, options.heads, options.dropout
+        self.options, dim, inner, has_biases = options, options.dim, options.inner_dim, not options.is_rotary
         self.attention_norm, self.mlp_norm = nn.LayerNorm(dim), nn.LayerNorm(dim)
-        self.qkv, self.attention_out = nn.Linear(dim, 3 * dim, bias=False), nn.Linear(dim, dim, bias=False)
-        inner, self.attention_p = options.feedforward or 4 * dim, options.attention_dropout
-        self.mlp_in, self.mlp_out = nn.Linear(dim, inner, bias=False), nn.Linear(inner, dim, bias=False)
-        for branch_end in (self.attention_out, self.mlp_out):  # so that the branches don't drown the embeddings
-            nn.init.normal_(branch_end.weight, std=0.02 / (2 * options.layers) ** 0.5)
+        self.qkv, self.attention_out = nn.Linear(dim, 3 * dim, has_biases), nn.Linear(dim, dim, has_biases)
+        self.mlp_in, self.mlp_out = nn.Linear(dim, inner, has_biases), nn.Linear(inner, dim, has_biases)
+        if options.is_rotary:
+            for branch_end in (self.attention_out, self.mlp_out):  # so that the branches don't drown the embeddings
+                nn.init.normal_(branch_end.weight, std=0.02 / (2 * options.layers) ** 0.5)
+        else:
+            nn.init.xavier_uniform_(self.qkv.weight)
+            nn.init.xavier_uniform_(self.attention_out.weight)
+            nn.init.zeros_(self.attention_out.bias)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: State = ()) -> tuple[Tensor, Tensor, Tensor]:
-        """The output, and the keys and values with those of `cache` before them."""
-        qkv = self.qkv(self.attention_norm(x)).unflatten(2, (3, self.heads, -1))
+    def forward(self, x: Tensor, turns: State, cache: State = ()) -> tuple[Tensor, ...]:
+        """The output, and outside training the keys and values, with those of `cache` before them."""
+        if self.options.checkpointing and self.training:
+            return (checkpoint(lambda x: self._forward(x, turns, cache)[0], x, use_reentrant=False),)
+        return self._forward(x, turns, cache)[: 1 if self.training else 3]
+
+    def _forward(self, x: Tensor, turns: State, cache: State) -> tuple[Tensor, Tensor, Tensor]:
+        options, training = self.options, self.training
+        qkv = self.qkv(self.attention_norm(x)).unflatten(2, (3, options.heads, -1))
         q, k, v = qkv.permute(2, 0, 3, 1, 4)  # each [B, heads, T, dim / heads]
-        q, k, p = _rotate(q, cos, sin), _rotate(k, cos, sin), self.attention_p if self.training else 0.0
+        if turns:
+            q, k = _rotate(q, *turns), _rotate(k, *turns)
         visible = None
         if cache:
             k, v = torch.cat([cache[0], k], 2), torch.cat([cache[1], v], 2)
             if x.shape[1] > 1:
                 visible = x.new_ones(x.shape[1], k.shape[2], dtype=torch.bool).tril(cache[0].shape[2])
+        p = options.attention_dropout if training else 0.0
         attended = F.scaled_dot_product_attention(q, k, v, visible, dropout_p=p, is_causal=not cache)
-        x = x + dropout(self.attention_out(attended.transpose(1, 2).flatten(2)), self.p, self.training)
-        return x + dropout(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)))), self.p, self.training), k, v
+        x = x + dropout(self.attention_out(attended.transpose(1, 2).flatten(2)), options.dropout, training)
+        inner = (F.gelu if options.is_rotary else F.relu)(self.mlp_in(self.mlp_norm(x)))
+        inner = dropout(inner, options.activation_dropout, training)
+        return x + dropout(self.mlp_out(inner), options.dropout, training), k, v
 
 
 class Transformer(Windowed):
     onnx_form = "transformer"
-    is_capturable = True
 
     def __init__(self, options: TransformerOptions, seq_len: int) -> None:
         super().__init__(options, seq_len)
-        self.window = seq_len
+        if (options.stride or 1) > seq_len:
+            raise InputError(f"encoder.stride={options.stride} is longer than the window, data.seq_len={seq_len}")
+        self.window, self.is_capturable = seq_len, not options.checkpointing
         self.blocks = nn.ModuleList(_Block(options) for _ in range(options.layers))
-        self.norm = nn.LayerNorm(self.dim)
+        self.norm = nn.LayerNorm(self.dim) if options.is_rotary else nn.Identity()
+
+    @property
+    def stride(self) -> int:  # type: ignore[override]
+        return self.options.stride or super().stride
+
+    def floats_per_token(self, seq_len: int, on_gpu: bool) -> int:
+        """With dropout on its weights, attention on a CPU holds them all."""
+        options = self.options
+        block = 12 * self.dim + (3 if options.activation_dropout else 2) * options.inner_dim
+        block += 3 * options.heads * seq_len * bool(options.attention_dropout and not on_gpu)
+        return options.layers * (self.dim if options.checkpointing else block) + block
+
+    def blocks_to_shard(self) -> Sequence[nn.Module]:
+        return list(self.blocks)
+
+    def drop(self, x: Tensor) -> Tensor:
+        return super().drop(x) if self.options.is_rotary else x  # the other design drops once it has added positions
+
+    def frequencies(self, device: torch.device) -> Tensor:
+        if self.options.is_rotary:
+            half = self.dim // self.options.heads // 2
+            return 10_000 ** -(torch.arange(half, device=device) / half)
+        return 10_000 ** -(torch.arange(self.dim // 2, device=device) / max(1, self.dim // 2 - 1))
 
     def encode(self, x: Tensor) -> Tensor:
         return self.encode_after(x, ())[0]
 
     def encode_after(self, x: Tensor, cache: State) -> tuple[Tensor, State]:
-        half, done = self.dim // self.options.heads // 2, cache[0].shape[2] if cache else 0
-        frequencies = 10_000 ** -(torch.arange(half, device=x.device) / half)
-        angles = torch.arange(done, done + x.shape[1], device=x.device)[:, None] * frequencies  # [T, half]
-        cos, sin, extended = angles.cos(), angles.sin(), []
+        x = x.to(torch.promote_types(x.dtype, torch.float32))  # 16 bits would lose the later blocks' small additions
+        first = (cache[0].shape[2] if cache else 0) + (0 if self.options.is_rotary else FIRST_SINUSOID)
+        angles = torch.arange(first, first + x.shape[1], device=x.device)[:, None] * self.frequencies(x.device)
+        turns: State = (angles.cos(), angles.sin())
+        if not self.options.is_rotary:
+            x, turns = super().drop(x * self.dim**0.5 + torch.cat(turns[::-1], 1)), ()
+        extended = []
         for index, block in enumerate(self.blocks):
-            x, *both = block(x, cos, sin, cache[2 * index : 2 * index + 2])
+            x, *both = block(x, turns, cache[2 * index : 2 * index + 2])
             extended += both
         return self.norm(x), tuple(extended)

@@ -1,7 +1,7 @@
 """Encoders that attend over a window, with a key-value cache.
 
-Training sees each sequence alone. Outside training the window slides by half its length, so that every token past the
-first window has at least that half as its context. Windows fall in the same places however the text is cut.
+Training sees each sequence alone. Outside training the window slides by its stride, so that every token past the
+first window has the rest of a window as its context. Windows fall in the same places however the text is cut.
 """
 
 from typing import Any
@@ -36,8 +36,12 @@ class Windowed(Encoder):
         return torch.cat(outputs, 1), (held, *cache)
 
     @property
-    def stride(self) -> int:
+    def stride(self) -> int:  # type: ignore[override]
         return max(1, self.window // 2)
+
+    @property
+    def run_up(self) -> int:
+        return self.window - self.stride
 
     def encode(self, x: Tensor) -> Tensor:
         """The hidden states of whole sequences."""

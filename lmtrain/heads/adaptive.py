@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from lmtrain.config.components import AdaptiveOptions
 from lmtrain.heads.kernels import softmax, table_softmax
@@ -65,13 +66,20 @@ class AdaptiveSoftmax(RankedHead):
             tail.table.restore(size, tail.projection.shape[-1])
 
     def compute_log_prob(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
-        log_prob = hidden.new_zeros(len(target))
-        for tokens, loss in self._losses(table_softmax.losses, hidden, target):
-            log_prob = log_prob.index_add(0, tokens, -loss)
-        return log_prob
+        return -self._token_losses(hidden, target, 0.0)
+
+    def compute_loss(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
+        return self._token_losses(hidden, target, self.options.dropout * self.training)
 
     def compute_summed_loss(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
-        return torch.stack([loss for _, loss in self._losses(table_softmax.summed_loss, hidden, target)]).sum()
+        parts = self._losses(table_softmax.summed_loss, hidden, target, self.options.dropout * self.training)
+        return torch.stack([loss for _, loss in parts]).sum()
+
+    def _token_losses(self, hidden: Tensor, target: Tensor, p: float) -> Tensor:
+        losses = hidden.new_zeros(len(target))
+        for tokens, loss in self._losses(table_softmax.losses, hidden, target, p):
+            losses = losses.index_add(0, tokens, loss)
+        return losses
 
     def compute_log_probs(self, hidden: Tensor, context: Tensor | None) -> Tensor:
         self.require_whole()
@@ -113,10 +121,12 @@ class AdaptiveSoftmax(RankedHead):
         """The rank at which each tail starts, then V."""
         return list(accumulate([self.top.rows - len(self.tails), *(tail.table.rows for tail in self.tails)]))
 
-    def _losses(self, loss: Callable[..., Tensor], hidden: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """(tokens, their loss) for the top softmax and for each tail that holds a target."""
+    def _losses(
+        self, loss: Callable[..., Tensor], hidden: Tensor, target: Tensor, p: float
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """(tokens, their loss) for the top softmax and for each tail that holds a target, under dropout `p`."""
         rank, bounds, device = self._ranks_of(target), self.bounds(), hidden.device
-        cluster = torch.bucketize(rank, rank.new_tensor(bounds), right=True)
+        hidden, cluster = F.dropout(hidden, p), torch.bucketize(rank, rank.new_tensor(bounds), right=True)
         top_target = torch.where(cluster == 0, rank, bounds[0] + cluster - 1)
         yield torch.arange(len(rank), device=device), loss(hidden, self.top, upload(top_target, device))
         sizes = torch.bincount(cluster, minlength=len(bounds)).tolist()
@@ -125,7 +135,7 @@ class AdaptiveSoftmax(RankedHead):
         for tail, start, tokens, is_used in zip(self.tails, bounds, members[1:], used[1:], strict=False):
             if is_used or not self.options.sparse:  # torch's DDP needs a gradient for every parameter
                 tokens, inside = upload(tokens, device), upload(rank[tokens] - start, device)
-                yield tokens, loss(tail(hidden.index_select(0, tokens)), tail.table, inside)
+                yield tokens, loss(F.dropout(tail(hidden.index_select(0, tokens)), p), tail.table, inside)
 
     def rows_per_token(self) -> float:
         counts = self.word_counts()

@@ -67,7 +67,7 @@ class NegativeSampling(SampledHead):
     def __init__(self, dim: int, corpus: Corpus, options: NegativeSamplingOptions) -> None:
         super().__init__(dim, corpus, options)
         with torch.no_grad():
-            self.table.bias.sub_((options.negatives * self._own_probs()).log())
+            self.table.bias.sub_((options.negatives * self._own_probs()).log().to(self.table.bias.device))
 
     def _sampled_loss(self, scores: Scores) -> Tensor:
         return logistic_loss(scores.target, scores.negatives)

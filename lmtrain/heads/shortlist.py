@@ -46,8 +46,10 @@ class Shortlist(RankedHead):
         bias = torch.from_numpy(np.log(listed / listed.sum()))
         self.listed = OutputTable(bias, dim, sparse=False, sharded=sharding_requested())
         self.gate = OutputTable(torch.tensor([np.log(rare.sum() / listed.sum())]), dim, sparse=False)
-        self._ngram, ids, unk = _ngram_for(corpus, options)
-        self.register_buffer("ngram_ids", torch.from_numpy(ids))
+        if (key := (repr(options), corpus.restoring)) not in corpus.learned:
+            corpus.learned[key] = _ngram_for(corpus, options)
+        self._ngram, ids, unk = corpus.learned[key]
+        self.register_buffer("ngram_ids", torch.tensor(ids))
         self.register_buffer("unk", torch.tensor(-1 if unk is None else unk))
         self.refresh()
 

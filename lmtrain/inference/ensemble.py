@@ -16,7 +16,7 @@ from lmtrain.data.rows import TODAY
 from lmtrain.data.sources import LocalFiles, find_files, split_source
 from lmtrain.data.token_files import Text
 from lmtrain.inference import Scorer
-from lmtrain.inference.evaluate import BATCH_SIZE, RUN_UP, SEGMENT, Segments, evaluate
+from lmtrain.inference.evaluate import BATCH_SIZE, Segments, evaluate
 from lmtrain.inference.evaluation import Evaluation, Tally
 from lmtrain.inference.mixture import Mixture, Renumbered
 from lmtrain.inference.network import Network
@@ -152,7 +152,8 @@ class Ensemble:
         if not self.networks or any(each.checkpoint.config.data.mode != "continuous" for each in self.networks):
             raise InputError("--context and --stride are for networks of data.mode=continuous. Others score whole rows")
         for network in self.networks:
-            network.segments = Segments(RUN_UP if context is None else context, stride or SEGMENT)
+            own = Segments.of(network.model)
+            network.segments = Segments(own.context if context is None else context, stride or own.stride)
 
     def evaluate(self, text: Text, batch_size: int, ranked: bool, last: bool = False) -> Evaluation:
         return replace(self._evaluated(text, batch_size, ranked, last), trained_on=self.scorer.has_learned(text))

@@ -24,9 +24,10 @@ from lmtrain.runtime.console import progress
 from lmtrain.runtime.transfer import paired, upload
 from lmtrain.stats import as_array
 
-SEGMENT, RUN_UP = 4096, 256
+SEGMENT = 4096
 BATCH_SIZE = 32  # sequences on a rank
 _CHUNK = 256  # positions fed at once
+TOKENS_AT_ONCE = BATCH_SIZE * _CHUNK
 _CACHED_TOKENS = 8192  # positions whose keys and values a rank holds at once
 _BLOCK_ROWS = 1 << 16
 _UNREAD_CHUNKS = 256  # whose scores a GPU holds, so that the host seldom waits for it
@@ -35,11 +36,14 @@ _UNREAD_CHUNKS = 256  # whose scores a GPU holds, so that the host seldom waits 
 class Segments(NamedTuple):
     """How a continuous text is cut."""
 
-    context: int = RUN_UP  # tokens that are read before a segment
-    stride: int = SEGMENT  # tokens that it scores
+    context: int  # tokens that are read before a segment
+    stride: int  # tokens that it scores
 
-
-DEFAULT_SEGMENTS = Segments()
+    @classmethod
+    def of(cls, model: LanguageModel) -> "Segments":
+        """With all the context that the model can use. Its windows fall where they would in one unbroken pass."""
+        slide, copied = model.encoder.stride, model.pointer.size if model.pointer else 0
+        return cls(model.encoder.run_up + -(-copied // slide) * slide, -(-SEGMENT // slide) * slide)
 
 
 class Scored(NamedTuple):
@@ -52,7 +56,7 @@ class Scored(NamedTuple):
         return Scored(self.positions.take(index), self.target[index], self.places[kept])
 
 
-def span_batches(text: Text, mode: str, batch_size: int, segments: Segments = DEFAULT_SEGMENTS) -> Iterator[Spans]:
+def span_batches(text: Text, mode: str, batch_size: int, segments: Segments) -> Iterator[Spans]:
     """Batches of sequences that together score every token once."""
     if mode == "continuous":
         context, stride = (min(size, len(text)) for size in segments)
@@ -104,10 +108,10 @@ def _chunks_of_rows(model: LanguageModel, text: Text, all_spans: Spans) -> Itera
 
 
 def read_positions(
-    model: LanguageModel, text: Text, mode: str, batch_size: int = BATCH_SIZE, segments: Segments = DEFAULT_SEGMENTS
+    model: LanguageModel, text: Text, mode: str, batch_size: int = BATCH_SIZE, segments: Segments | None = None
 ) -> Iterator[Scored]:
     """Yields every token of the text once, on one of the ranks."""
-    for spans in span_batches(text, mode, batch_size * ranks.place().world, segments):
+    for spans in span_batches(text, mode, batch_size * ranks.place().world, segments or Segments.of(model)):
         yield from _chunks(model, text, spans)
 
 
@@ -174,7 +178,7 @@ def evaluate(
     *,
     batch_size: int = BATCH_SIZE,
     ranked: bool = False,
-    segments: Segments = DEFAULT_SEGMENTS,
+    segments: Segments | None = None,
     last: bool = False,
 ) -> Evaluation:
     evaluator, done = Evaluator(model, text, ranked, last), 0
@@ -188,7 +192,7 @@ def evaluate(
                 done += tokens * world
                 update(done, f"{done:,} tokens")
 
-            for spans in span_batches(text, mode, batch_size * world, segments):
+            for spans in span_batches(text, mode, batch_size * world, segments or Segments.of(model)):
                 evaluator.add(spans, count)
     finally:
         model.train(was_training)

@@ -38,7 +38,7 @@ class Network(Scorer):
         self.device = self.model.device
         self.spans_lines = checkpoint.config.data.mode != "sentences"
         self.batch_size = BATCH_SIZE
-        self.segments = Segments()
+        self.segments = Segments.of(self.model)
         self._is_raw = False
 
     def require_causal(self) -> None:

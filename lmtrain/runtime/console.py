@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _SECONDS_BETWEEN_LINES = 15
@@ -42,7 +42,7 @@ def progress(title: str, total: int | None = None, done: int = 0) -> Iterator[Ca
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
         TextColumn("{task.fields[note]}", markup=False),
-        TimeRemainingColumn() if total else TimeElapsedColumn(),
+        TimeElapsedColumn(),
     )
     with Progress(*columns, console=_console, transient=True, refresh_per_second=4) as bar:
         task = bar.add_task(title, total=total, completed=done, note="")

@@ -36,6 +36,11 @@ class Place(NamedTuple):
         """Row i of a sharded table lives on rank i mod W, which spreads the frequent rows evenly."""
         return slice(self.rank, None, self.world)
 
+    def owned_chunk(self, rows: int) -> slice:
+        """FSDP gives each rank consecutive rows. The last ranks may get fewer, or none."""
+        size = -(-rows // self.world)
+        return slice(min(rows, self.rank * size), min(rows, (self.rank + 1) * size))
+
 
 ALONE = Place(0, 1)
 _POLL_SECONDS = 0.25

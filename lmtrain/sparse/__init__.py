@@ -63,7 +63,7 @@ class Table(nn.Module):
 
     def _allocate(self, rows: int, dim: int, *, std: float, sparse: bool, sharded: bool) -> None:
         self.rows, self.sparse, self.place = rows, sparse, ranks.place() if sharded else ranks.ALONE
-        self.exchange = Exchange()
+        self.asks_for_sharding, self.exchange = sharded, Exchange()
         self.weight = nn.Parameter(torch.zeros(len(range(rows)[self.place.owned_rows()]), dim))
         # Every rank draws every block, so the values don't depend on the placement and the whole is never held.
         for start in range(0, rows if std else 0, _BLOCK_ROWS):

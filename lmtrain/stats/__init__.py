@@ -78,6 +78,7 @@ class Corpus(WordCounts):
     cache: Path | None = None  # a folder that belongs to exactly this text and vocabulary
     restoring: bool = False  # a state_dict is about to be loaded, so nothing needs to be learned or read
     report: Callable[[str], None] = lambda message: None
+    learned: dict[Any, Any] = field(default_factory=dict)  # for a model that is built twice: in outline, and for real
 
     def text(self, purpose: str) -> np.ndarray:
         if self.tokens is None:

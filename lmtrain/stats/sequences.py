@@ -5,12 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numba import prange
 from torch import Tensor
+
+from lmtrain.runtime import jit
 
 _STRETCHES = 512
 
 _CHUNK_TOKENS = 1 << 23
-_MOST_TOKENS = 1 << 28  # a longer text is sampled in evenly spaced chunks
+_MOST_TOKENS = 1 << 27  # a longer text is sampled in evenly spaced chunks
 
 # The hash is part of the stored formats: saved weights mean nothing under another one.
 _MULTIPLIERS = [pow(0x5851F42D4C957F2D, power, 1 << 63) for power in range(1, 10)]  # all odd
@@ -47,21 +50,53 @@ class Bigrams(NamedTuple):
     times: np.ndarray
 
 
+@jit.compiled
+def _deal(chunk: np.ndarray, context_ids: np.ndarray, filled: np.ndarray, before: np.ndarray) -> None:
+    for place in range(1, len(chunk)):
+        before[filled[chunk[place]]] = context_ids[chunk[place - 1]]
+        filled[chunk[place]] += 1
+
+
+@jit.inner
+def _tally(before: np.ndarray, seen: np.ndarray, previous: np.ndarray, times: np.ndarray) -> int:
+    """Returns how many distinct ids there are. Unless `previous` is empty, it gets those, and `times` their counts."""
+    distinct = 0
+    for context in before:
+        seen[context] += 1
+    for context in before:
+        if seen[context]:
+            if len(previous):
+                previous[distinct], times[distinct] = context, seen[context]
+            seen[context], distinct = 0, distinct + 1
+    return distinct
+
+
+@jit.parallel
+def _tally_all(before: np.ndarray, bounds: np.ndarray, found: Bigrams, distinct: np.ndarray, seen: np.ndarray) -> None:
+    for thread in prange(len(seen)):
+        for word in range(thread, len(distinct), len(seen)):
+            first, stop = found.start[word], found.start[word + 1]
+            own = before[bounds[word] : bounds[word + 1]]
+            distinct[word] = _tally(own, seen[thread], found.previous[first:stop], found.times[first:stop])
+
+
 def count_bigrams(tokens: np.ndarray, words: int, context_ids: np.ndarray | None = None) -> Bigrams:
-    """With `context_ids`, each previous word is replaced by its entry there."""
-    keys, counts = np.empty(0, np.int64), np.empty(0, np.int64)
+    """With `context_ids`, each previous word is replaced by its entry there. A counting sort groups them by word."""
     stride = _CHUNK_TOKENS * -(-len(tokens) // _MOST_TOKENS)
-    for start in range(0, len(tokens) - 1, stride):
-        chunk = tokens[start : start + _CHUNK_TOKENS + 1].astype(np.int64)
-        previous = chunk[:-1] if context_ids is None else context_ids[chunk[:-1]]
-        new_keys, new_counts = np.unique(chunk[1:] * words + previous, return_counts=True)
-        places = np.searchsorted(keys, new_keys)
-        known = places < np.searchsorted(keys, new_keys, side="right")
-        counts[places[known]] += new_counts[known]
-        keys = np.insert(keys, places[~known], new_keys[~known])
-        counts = np.insert(counts, places[~known], new_counts[~known])
-    starts = np.searchsorted(keys, np.arange(words + 1) * words)
-    return Bigrams(starts, (keys % words).astype(np.int32), counts.astype(np.int32))
+    chunks = [slice(start, start + _CHUNK_TOKENS + 1) for start in range(0, len(tokens) - 1, stride)]
+    bounds = np.zeros(words + 1, np.int64)
+    for chunk in chunks:
+        bounds[1:] += np.bincount(tokens[chunk][1:].astype(np.int64), minlength=words).cumsum()
+    before, filled = np.empty(bounds[-1], np.int32), bounds.copy()
+    context_ids = (np.arange(words) if context_ids is None else context_ids).astype(np.int32)
+    for chunk in chunks:
+        _deal(tokens[chunk].astype(np.uint32), context_ids, filled, before)
+    distinct, seen = np.zeros(words, np.int64), np.zeros((jit.threads(), words), np.int32)
+    for _ in range(2):  # the first pass only sizes the result
+        start = np.concatenate([[0], distinct.cumsum()])
+        found = Bigrams(start, np.empty(start[-1], np.int32), np.empty(start[-1], np.int32))
+        _tally_all(before, bounds, found, distinct, seen)
+    return found
 
 
 def multipliers() -> Tensor:

@@ -54,13 +54,17 @@ class Checkpoint:
         return self.run.vocabulary
 
     def tensor(self, stored: Any, *, sharded: bool = False) -> Tensor:
-        """A stored tensor, whole or as this rank's shard, however it was saved."""
-        place = ranks.place() if sharded else ranks.ALONE
-        if not (isinstance(stored, dict) and "sharded" in stored):
-            return stored[place.owned_rows()] if sharded else stored
+        """A stored tensor, whole or as this rank's shard of a table, however it was saved."""
+        if not (sharded or _is_stand_in(stored)):
+            return stored
+        return self.rows(stored, ranks.place().owned_rows() if sharded else slice(None))
+
+    def rows(self, stored: Any, wanted: slice) -> Tensor:
+        if not _is_stand_in(stored):
+            return stored[wanted]
         from lmtrain.storage.shards import read_rows  # torch.distributed.checkpoint takes a second to import
 
-        return read_rows(stored, self.shards, place)
+        return read_rows(stored, self.shards, wanted)
 
     def weights_for(self, model: LanguageModel) -> dict[str, Any]:
         """A tied parameter takes the weights that are stored under its first name."""
@@ -77,6 +81,10 @@ class Checkpoint:
         except RuntimeError as error:
             raise InputError(f"the weights in {self.path} don't fit its config: {error}") from error
         return model
+
+
+def _is_stand_in(stored: Any) -> bool:
+    return isinstance(stored, dict) and "sharded" in stored
 
 
 def run_entries(run: RunState, sharded_rows: dict[str, int]) -> dict[str, Any]:

@@ -104,9 +104,10 @@ def _write_shards(stored: dict[str, Any], folder: Path) -> dict[str, int]:
 
     writer, weights, moments = ShardWriter(), stored["state_dict"], named_moments(stored)
     for name, rows in sorted(stored["sharded_rows"].items()):
-        weights[MODEL_PREFIX + name] = writer.add(name, weights[MODEL_PREFIX + name], rows)
+        in_chunks = name.startswith("encoder.")
+        weights[MODEL_PREFIX + name] = writer.add(name, weights[MODEL_PREFIX + name], rows, in_chunks)
         for moment in sorted(moments.get(name, {}).keys() - {"step"}):
-            moments[name][moment] = writer.add(f"{name}.{moment}", moments[name][moment], rows)
+            moments[name][moment] = writer.add(f"{name}.{moment}", moments[name][moment], rows, in_chunks)
     return writer.write(folder)
 
 

@@ -5,6 +5,7 @@ A line that holds no row is damaged. It is skipped, and stays in the file as it 
 
 import codecs
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,12 @@ Row = dict[str, Any]
 
 _FILE = "metrics.jsonl"
 _ROW_START = b'{"step": '
-_NUMERIC = ("tokens", "seconds", "train/", "val/")  # prefixes of the names that lmtrain computes with
+_NUMERIC = ("tokens", "seconds", "train/", "val/", "time/")  # prefixes of the names that lmtrain computes with
+
+
+def validation_loss(row: Row) -> float:
+    """An encoder that reads ahead has a loss but no likelihood."""
+    return float(row.get("val/nll", row.get("val/loss", math.inf)))  # type: ignore[arg-type]
 
 
 def append_row(folder: Path, row: Row) -> None:

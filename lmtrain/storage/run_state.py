@@ -35,6 +35,13 @@ class Progress:
     # Sums since the last row of training metrics.
     window_loss: float = 0.0
     window_tokens: int = 0
+    window_norm: float = 0.0
+    window_clipped: int = 0
+    window_steps: int = 0  # whose norm is known
+
+    def close_window(self) -> None:
+        self.window_loss = self.window_norm = 0.0
+        self.window_tokens = self.window_clipped = self.window_steps = 0
 
     def record_validation(self, nll: float, scores: dict[str, float]) -> None:
         self.validation_due, self.scores = False, scores

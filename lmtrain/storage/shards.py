@@ -1,13 +1,13 @@
 """Sharded tensors in a checkpoint, written through `torch.distributed.checkpoint` and read on any world size.
 
-A rank's rows are interleaved with the others', so they are saved under its own keys, in blocks. A reader then
-holds one block at a time, and keeps the rows that it owns now. In the main file, a small dict stands in for
-each tensor.
+A rank's rows of a table are interleaved with the others', and those of an encoder are one chunk. Either are saved under
+the rank's own keys, in blocks. A reader then holds one block at a time, and keeps the rows that it owns now. In the
+main file, a small dict stands in for each tensor.
 """
 
-import math
 import pickle
 import warnings
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch.distributed import checkpoint as dcp
 
 from lmtrain.runtime import ranks
 from lmtrain.runtime.errors import InputError, TrainingError
-from lmtrain.runtime.files import checksum
+from lmtrain.runtime.files import checksum, file_identity
 from lmtrain.runtime.ranks import Place
 
 _BLOCK_ROWS = 1 << 16
@@ -45,8 +45,13 @@ class _Reader(dcp.FileSystemReader):
     """torch's reader unpickles the index without limits, which would let a checkpoint run code."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        with Path(self.path, ".metadata").open("rb") as file:
-            return _MetadataUnpickler(file).load()
+        return _metadata(file_identity(Path(self.path, ".metadata")))
+
+
+@lru_cache(1)  # every block of every tensor asks for it
+def _metadata(identity: tuple[Any, ...]) -> dcp.Metadata:
+    with Path(identity[0]).open("rb") as file:
+        return _MetadataUnpickler(file).load()
 
 
 class ShardWriter:
@@ -54,14 +59,15 @@ class ShardWriter:
         self._blocks: dict[str, Tensor] = {}
         self._added: dict[int, tuple[str, Tensor]] = {}  # by address. Holding the tensor keeps its address taken
 
-    def add(self, name: str, shard: Tensor, rows: int) -> dict[str, Any]:
+    def add(self, name: str, shard: Tensor, rows: int, in_chunks: bool) -> dict[str, Any]:
         """Returns what stands in for the whole tensor, which has `rows` rows."""
         rank, world = ranks.place()
         if len(shard):  # a tied table has two names, and is written under the first
             name = self._added.setdefault(shard.data_ptr(), (name, shard))[0]
         for start in range(0, len(shard), _BLOCK_ROWS):
             self._blocks[f"{name}/{rank}/{start}"] = shard[start : start + _BLOCK_ROWS]
-        return {"sharded": name, "shape": [rows, *shard.shape[1:]], "world": world, "block_rows": _BLOCK_ROWS}
+        layout = {"world": world, "block_rows": _BLOCK_ROWS, "in_chunks": in_chunks}
+        return {"sharded": name, "shape": [rows, *shard.shape[1:]], **layout}
 
     def write(self, folder: Path) -> dict[str, int]:
         """Collective. Returns each file's checksum."""
@@ -78,22 +84,24 @@ class ShardWriter:
         return {name: value for part in ranks.gather_objects(checksums) for name, value in part.items()}
 
 
-def read_rows(stand_in: dict[str, Any], folder: Path, place: Place) -> Tensor:
-    """The rows that `place` owns, whatever world size saved them."""
+def read_rows(stand_in: dict[str, Any], folder: Path, wanted: slice) -> Tensor:
+    """These rows of the whole tensor, whatever world size saved it."""
     (rows, *width), saved_world, size = stand_in["shape"], stand_in["world"], stand_in["block_rows"]
-    result = torch.empty(len(range(rows)[place.owned_rows()]), *width)
+    own = range(rows)[wanted]
+    result = torch.empty(len(own), *width)
     for saved_rank in range(saved_world):
-        if (saved_rank - place.rank) % math.gcd(saved_world, place.world):
-            continue  # that rank held none of these rows
-        saved_ids = torch.arange(rows)[saved_rank::saved_world]
+        saver = Place(saved_rank, saved_world)
+        saved_ids = torch.arange(rows)[saver.owned_chunk(rows) if stand_in.get("in_chunks") else saver.owned_rows()]
         for start in range(0, len(saved_ids), size):
-            ids = saved_ids[start : start + size]
-            block, mine = torch.empty(len(ids), *width), ids % place.world == place.rank
+            ids = saved_ids[start : start + size] - own.start
+            if not (mine := (ids >= 0) & (ids < own.stop - own.start) & (ids % own.step == 0)).any():
+                continue
+            block = torch.empty(len(ids), *width)
             key = f"{stand_in['sharded']}/{saved_rank}/{start}"
             try:
                 with warnings.catch_warnings(action="ignore", category=UserWarning):  # about loading in one process
                     dcp.load({key: block}, storage_reader=_Reader(folder), no_dist=True)
             except dcp.CheckpointException as error:
                 raise InputError(f"cannot read {folder}: {next(iter(error.failures.values()))[0]}") from None
-            result[ids[mine] // place.world] = block[mine]
+            result[ids[mine] // own.step] = block[mine]
     return result

@@ -19,7 +19,7 @@ from lmtrain.data.stream import Stream
 from lmtrain.data.token_files import Text
 from lmtrain.data.vocabulary import Vocabulary, ids_in_pass
 from lmtrain.encoders import ENCODERS
-from lmtrain.inference.evaluate import BATCH_SIZE, span_batches
+from lmtrain.inference.evaluate import BATCH_SIZE, Segments, span_batches
 from lmtrain.runtime import ranks
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
@@ -177,7 +177,9 @@ class TextDataModule(LightningDataModule):
             self._loader.close()
 
     def _evaluation_loader(self, text: Text) -> EvaluationLoader:
-        return EvaluationLoader(text, partial(span_batches, text, self._data.mode, BATCH_SIZE * ranks.place().world))
+        trainer: Any = self.trainer
+        segments, rows = Segments.of(trainer.lightning_module.model), BATCH_SIZE * ranks.place().world
+        return EvaluationLoader(text, partial(span_batches, text, self._data.mode, rows, segments))
 
 
 def longest_row(data: DataConfig, encoder: Component) -> int:

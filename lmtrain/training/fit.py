@@ -1,14 +1,13 @@
 """`lmtrain fit`: assembles the Lightning parts for a config, and trains from where the run folder left off."""
 
 import logging
-import pkgutil
 import signal
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -21,16 +20,18 @@ from lmtrain.inference.evaluate import evaluate, unigram_perplexity
 from lmtrain.inference.evaluation import Evaluation
 from lmtrain.runtime import ranks
 from lmtrain.runtime.console import say
-from lmtrain.runtime.errors import InputError, TrainingError
+from lmtrain.runtime.errors import TrainingError
 from lmtrain.storage.checkpoint import Checkpoint, checkpoints_in, read_checkpoint
 from lmtrain.storage.run_state import Progress, require_same_run
 from lmtrain.training.cadence import Cadence, TimeLimit
 from lmtrain.training.checkpoint_io import AtomicCheckpointIO
 from lmtrain.training.datamodule import TextDataModule
 from lmtrain.training.group import process_group
+from lmtrain.training.guests import in_step_with_run, instantiate
 from lmtrain.training.jsonl_logger import JsonlLogger
 from lmtrain.training.module import LanguageModelModule
 from lmtrain.training.placement import placed
+from lmtrain.training.plan import make_plan, require_room
 from lmtrain.training.precision import precision_for, training_arithmetic
 from lmtrain.training.preemption import Preempted, Preemption, requeue
 from lmtrain.training.reporting import ProgressReport, Throughput
@@ -65,12 +66,12 @@ def fit(config: Config, more_callbacks: Sequence[Callback] = ()) -> Outcome:
 
 def _run(config: Config, device: torch.device, more_callbacks: Sequence[Callback]) -> Outcome:
     options = config.trainer
-    limits = Limits(options.max_steps, options.max_epochs or (None if options.max_steps else 1))
+    limits = Limits.of(options)
     with ExitStack() as stack:
         with ranks.together():
             folder, data, wandb = RunFolder(config), TextDataModule(config), WandbLogger(config)
             callbacks = [*more_callbacks, *instantiate(options.callbacks, Callback, "trainer.callbacks")]
-            loggers = [JsonlLogger(folder.path), wandb, *instantiate(options.loggers, Logger, "trainer.loggers")]
+            guests = instantiate(options.loggers, Logger, "trainer.loggers")
         stack.callback(folder.unlock)
         if checkpoint := _checkpoint_to_resume(folder):
             data.continue_run(checkpoint.run)
@@ -100,12 +101,19 @@ def _run(config: Config, device: torch.device, more_callbacks: Sequence[Callback
             say(f"the learning rate falls to {lowest} at step {schedule.decay_steps:,}")
 
         config = placed(config, data.corpus.unigram, on_gpus=device.type == "cuda")
+        with ranks.together():
+            if ranks.place().rank == 0:
+                require_room(make_plan(config, data, device.type == "cuda", checkpoint), config, device)
         module = _first_rank_first(lambda: _built(LanguageModelModule(config, data, _saved=checkpoint)))
         with ranks.together():  # only now, so that bad input leaves no folder
             if ranks.place().rank == 0:
                 folder.lock()
         timer = [TimeLimit(options.max_seconds)] if options.max_seconds else []
         callbacks = [Preemption(), *timer, *callbacks, cadence, Throughput(), ProgressReport(report_last=False), folder]
+        with ranks.together():
+            step = checkpoint.run.progress.step if checkpoint else 0
+            guests = [in_step_with_run(*pair, folder.path, step) for pair in zip(guests, options.loggers, strict=True)]
+        loggers = [JsonlLogger(folder.path), wandb, *guests]
         trainer = _trainer(options, limits, device, folder.path, callbacks, loggers)
         stop = _train(trainer, module, folder, checkpoint.path if checkpoint else None, wandb)
         return Outcome(folder.path, stop, module.evaluation, baseline, module.run.progress)
@@ -197,24 +205,6 @@ def _train(
         raise TrainingError(f"{error}. {kept}") from error
     finally:
         wandb.finish(failed)
-
-
-def instantiate(entries: list[dict[str, Any]], base: type, key: str) -> list[Any]:
-    """The callbacks or loggers that a config names. Only `fit` imports these, and only from the user's own config."""
-    built = []
-    for entry in entries:
-        path = entry["class_path"]
-        try:
-            found = pkgutil.resolve_name(path)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise InputError(f"{key}: cannot import {path}: {error}. Is its folder on PYTHONPATH?") from error
-        if not (isinstance(found, type) and issubclass(found, base)):
-            raise InputError(f"{key}: {path} is not a subclass of Lightning's {base.__name__}")
-        try:
-            built.append(found(**entry["init_args"]))
-        except Exception as error:  # Lightning's MisconfigurationException has no narrower base
-            raise InputError(f"{key}: cannot build {path} from {entry['init_args']}: {error}") from error
-    return built
 
 
 def profiler_for(name: str | None, folder: Path) -> Profiler | None:

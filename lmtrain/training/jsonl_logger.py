@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lmtrain.storage.metrics import Row, append_row, keep_rows, read_rows
+from lmtrain.storage.metrics import Row, append_row, keep_rows, read_rows, validation_loss
 from lmtrain.storage.run_state import Progress
 
 _TYPES = {"tokens": int, "oov": int, "calibrated": bool}  # `log` turns everything into floats
@@ -43,11 +43,6 @@ def as_row(metrics: dict[str, float], step: int | None) -> Row:
 
 def is_validation(row: Row) -> bool:
     return any(name.startswith("val/") for name in row)
-
-
-def validation_loss(row: Row) -> float:
-    """An encoder that reads ahead has a loss but no likelihood."""
-    return float(row.get("val/nll", row.get("val/loss", math.inf)))  # type: ignore[arg-type]
 
 
 def validation_losses(folder: Path) -> dict[int, float]:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -39,6 +39,9 @@ from lmtrain.training.setup import compile_for_training, empty_model, new_model
 from lmtrain.training.steps import Steps, steps_ahead
 from lmtrain.training.strategy import reduce_repeatably
 
+if TYPE_CHECKING:
+    from lmtrain.training.encoder_shards import EncoderShards
+
 
 class LanguageModelModule(LightningModule):
     """Trains the config's model on `data`. The Trainer decides on devices, precision, accumulation and limits."""
@@ -46,6 +49,7 @@ class LanguageModelModule(LightningModule):
     model: LanguageModel
     schedule: Schedule
     steps: Steps | None = None  # during training
+    shards: "EncoderShards | None" = None
 
     def __init__(self, config: Config, data: TextDataModule, *, _saved: Checkpoint | None = None) -> None:
         super().__init__()
@@ -66,7 +70,8 @@ class LanguageModelModule(LightningModule):
         return RunState(self.config, prepared.vocabulary, self.data.fingerprint, prepared.origin)
 
     def setup(self, stage: str) -> None:
-        check_trainer(self.trainer, self.data, wants_sharding(self.config.architecture))
+        shards_something = wants_sharding(self.config.architecture) or self.config.trainer.shard_encoder
+        check_trainer(self.trainer, self.data, shards_something)
         if stage == "fit" and self.trainer.global_step == 0:
             # A new Trainer starts a new run from these weights. A checkpoint, if there is one, is loaded after this.
             self.run.progress, self._carried, self._resumed, self.steps = Progress(), (), None, None
@@ -74,7 +79,12 @@ class LanguageModelModule(LightningModule):
     def configure_model(self) -> None:
         if not hasattr(self, "model"):
             self._build_model()
-        self.anchor.requires_grad_(not any(param.requires_grad for param in self.model.encoder.parameters()))
+        if self.config.trainer.shard_encoder and not self.shards and self._trainer and self.trainer.world_size > 1:
+            from lmtrain.training.encoder_shards import EncoderShards  # FSDP takes a second to import
+
+            self.shards = EncoderShards(self.model.encoder, self.trainer.strategy.root_device)
+        has_gradients = any(param.requires_grad for param in self.model.encoder.parameters())
+        self.anchor.requires_grad_(self.shards is not None or not has_gradients)
 
     def _build_model(self) -> None:
         config, saved, self._saved = self.config, self._saved, None
@@ -93,13 +103,14 @@ class LanguageModelModule(LightningModule):
 
     def configure_optimizers(self) -> RunOptimizer:
         step_tokens = self.config.data.batch_size * self.config.data.seq_len * self.trainer.accumulate_grad_batches
-        return RunOptimizer(self.model, self.config.optim, step_tokens)
+        return RunOptimizer(self.model, self.config.optim, step_tokens, self.shards.chunks if self.shards else None)
 
     @property
     def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
         """DDP looks for this attribute. It needs every alias of a tied parameter."""
         tensors = *self.model.named_parameters(remove_duplicate=False), *self.model.named_buffers()
-        return [f"model.{name}" for name, _ in tensors if not name.startswith(("encoder.", "pointer."))]
+        reduced = ("pointer.",) if self.shards else ("encoder.", "pointer.")
+        return [f"model.{name}" for name, _ in tensors if not name.startswith(reduced)]
 
     def forward(self, inputs: Tensor, state: State = ()) -> tuple[Tensor, State]:
         return self.model(inputs, state)
@@ -117,6 +128,8 @@ class LanguageModelModule(LightningModule):
         per_epoch = self.data.batches_per_epoch if batches == float("inf") else int(batches)
         self.schedule = Schedule(self.config.optim, limits, trainer.accumulate_grad_batches, per_epoch)
         self.steps = Steps(trainer, self.model, self.schedule, self.run.progress, self.config.run.seed, self.carried)
+        if self.shards:
+            self.steps.after_gradients = self.shards.hand_over
         has_own_loss = type(self).training_step is LanguageModelModule.training_step
         if self.config.trainer.compile and has_own_loss and self.steps.capture():
             say("whole batches are replayed from a CUDA graph")
@@ -170,6 +183,9 @@ class LanguageModelModule(LightningModule):
             self.log_number("train/loss", progress.window_loss / progress.window_tokens, prog_bar=True)
             self.log_number("train/lr", self.config.optim.lr * self.schedule.rate_factor(progress.step - 1))
             self.log_number("tokens", progress.tokens)
+            if progress.window_steps:
+                self.log_number("train/grad_norm", progress.window_norm / progress.window_steps)
+                self.log_number("train/clipped", progress.window_clipped / progress.window_steps)
         self._close_window()
 
     def on_train_epoch_end(self) -> None:
@@ -197,8 +213,8 @@ class LanguageModelModule(LightningModule):
 
     def read_losses(self) -> None:
         """Adds the latest steps' losses to `progress`. All ranks must call it."""
-        for loss in self.steps.read_losses() if self.steps else ():
-            self.run.progress.window_loss += loss
+        if self.steps:
+            self.steps.add_to(self.run.progress)
 
     @property
     def carried(self) -> State:
@@ -211,7 +227,7 @@ class LanguageModelModule(LightningModule):
 
     def _close_window(self) -> None:
         if self.writes_row():
-            self.run.progress.window_loss, self.run.progress.window_tokens = 0.0, 0
+            self.run.progress.close_window()
 
     def _count_step(self, epoch: int, items: Sequence[TrainingBatch]) -> None:
         progress, tokens, ends_epoch = self.run.progress, sum(item.tokens for item in items), self.trainer.is_last_batch
@@ -268,11 +284,17 @@ class LanguageModelModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.read_losses()
-        if sharded_rows := self.model.sharded_rows():
+        weights: dict[str, Tensor] = dict(self.model.named_parameters())
+        sharded_rows = self.model.sharded_rows()
+        if self.shards:
+            sharded_rows |= self.shards.rows()
+            weights = {name: self.shards.own(param) for name, param in weights.items()}
+            checkpoint["state_dict"] = {name: self.shards.own(each) for name, each in checkpoint["state_dict"].items()}
+        if sharded_rows:
             check_sharded_saving(self.trainer)
             if "optimizer_states" in checkpoint:  # a step may just have been taken again
                 checkpoint["optimizer_states"] = [optimizer.state_dict() for optimizer in self.trainer.optimizers]
-        resuming.require_finite_weights(self.model, self.run.progress.step)
+        resuming.require_finite_weights(weights, self.run.progress.step)
         self.run.carried = ranks.gather_objects([part.cpu().contiguous() for part in self.carried])
         self.run.settings = self._trainer_settings()
         checkpoint |= run_entries(self.run, sharded_rows)
@@ -282,7 +304,7 @@ class LanguageModelModule(LightningModule):
         is_fitting = self._trainer is not None and self.trainer.state.fn == "fit"
         saved = Checkpoint.from_stored(checkpoint, Path((self._trainer and self.trainer.ckpt_path) or "the checkpoint"))
         self._take_over(saved, is_fitting)
-        resuming.place_weights(checkpoint, saved, self.model, is_fitting=is_fitting)
+        resuming.place_weights(checkpoint, saved, self.model, self.shards, is_fitting=is_fitting)
         if is_fitting:
             resuming.place_counters(checkpoint, self.run.progress, self.data.batches_per_epoch)
             carried = resuming.own_lanes(saved.run.carried, self.config.data)
@@ -295,7 +317,8 @@ class LanguageModelModule(LightningModule):
         if is_fitting or is_read_otherwise:
             self.data.continue_run(saved.run)
         if is_read_otherwise:  # the counts, and so the model's shapes, may differ too
-            self.model = empty_model(self.config.architecture, saved, self.data.corpus)
+            self.model, self.shards = empty_model(self.config.architecture, saved, self.data.corpus), None
+            self.configure_model()
         prepared = self.data.prepared
         if is_fitting:
             require_same_run(saved.config, self.config, saved.path, saved.run.text == self.data.fingerprint)

@@ -44,14 +44,18 @@ def _special_settings(model: LanguageModel, optim: OptimConfig, step_tokens: int
 class RunOptimizer(RowAdam):
     """Its state is saved under the parameters' names, so that checkpoints can find the sharded ones."""
 
-    def __init__(self, model: LanguageModel, optim: OptimConfig, step_tokens: int) -> None:
-        sharded, special = model.sharded_names(), _special_settings(model, optim, step_tokens)
+    def __init__(
+        self, model: LanguageModel, optim: OptimConfig, step_tokens: int, chunks: dict[str, nn.Parameter] | None = None
+    ) -> None:
+        """`chunks` stand in for the parameters of a sharded encoder."""
+        chunks = chunks or {}
+        sharded, special = model.sharded_names() | set(chunks), _special_settings(model, optim, step_tokens)
         tables = {module.weight for module in model.modules() if isinstance(module, Table)}
         scales = dict.fromkeys(model.head.parameters(), optim.head_lr_scale)
         scales |= dict.fromkeys(model.embedding.parameters(), optim.embedding_lr_scale)  # also when tied
         groups = [
             {
-                "params": [param],
+                "params": [chunks.get(name, param)],
                 "name": name,
                 "sharded": name in sharded,
                 "method": "sgd" if optim.name == "sgd" else "adam",
@@ -68,6 +72,16 @@ class RunOptimizer(RowAdam):
         self._is_sharded, self._follows_sgd = bool(sharded), optim.name == "sgd"
         #: If set, a step in which one of them was exceeded is skipped.
         self.capacities: Capacities | None = None
+
+    def moment_sizes(self) -> dict[Tensor, int]:
+        """How many values its state will hold for each parameter that trains."""
+        sizes = {}
+        for param, group in self._groups().items():
+            second = (
+                len(param) if group["rowwise"] and param.dim() == 2 else param.numel()
+            ) * self._needs_second_moment(group)
+            sizes[param] = (param.numel() * self._needs_first_moment(group) + second) * param.requires_grad
+        return sizes
 
     def scale_rates(self, factor: float) -> None:
         for group in self.param_groups:

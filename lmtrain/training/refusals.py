@@ -16,7 +16,7 @@ def check_trainer(trainer: Trainer, data: TextDataModule, wants_sharding: bool) 
     if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy) or "DeepSpeed" in type(strategy).__name__:
         raise InputError(
             f"{type(strategy).__name__} can't handle row-sparse gradients: pass strategy='ddp'. "
-            "To spread the big tables over the ranks, set trainer.shard_embeddings and trainer.shard_head in the config"
+            "To spread the model over the ranks, set trainer.shard_embeddings, shard_head or shard_encoder"
         )
     if trainer.precision not in _PRECISIONS:
         raise InputError(
@@ -31,9 +31,9 @@ def check_trainer(trainer: Trainer, data: TextDataModule, wants_sharding: bool) 
         raise InputError("the datamodule has another vocabulary than the module: set its vocab.file")
     if wants_sharding and trainer.world_size > 1:
         if getattr(strategy, "_start_method", "popen") != "popen":
-            raise InputError("spawned ranks can't hand sharded tables back: pass strategy=RepeatableDDPStrategy()")
+            raise InputError("spawned ranks can't hand sharded weights back: pass strategy=RepeatableDDPStrategy()")
         if trainer.precision == "16-mixed":
-            raise InputError("sharded tables can't train in 16-mixed precision: use bf16-mixed")
+            raise InputError("sharded weights can't train in 16-mixed precision: use bf16-mixed")
         if trainer.state.fn == "fit" and trainer.checkpoint_callbacks:
             check_sharded_saving(trainer)
 
@@ -42,6 +42,6 @@ def check_sharded_saving(trainer: Trainer) -> None:
     strategy = trainer.strategy
     if not (isinstance(strategy, RepeatableDDPStrategy) and isinstance(strategy.checkpoint_io, AtomicCheckpointIO)):
         raise InputError(
-            "Lightning's own checkpoint would hold only the first rank's rows of the sharded tables. Pass "
+            "Lightning's own checkpoint would hold only the first rank's rows of the sharded weights. Pass "
             "strategy=RepeatableDDPStrategy() and plugins=[AtomicCheckpointIO()], both from lmtrain.training"
         )

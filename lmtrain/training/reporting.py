@@ -1,20 +1,25 @@
 """The callbacks that tell the user what is being trained, how far it has come and how fast it goes."""
 
+import math
 import resource
 import sys
 import time
+from collections import deque
 from contextlib import ExitStack
+from datetime import timedelta
+from itertools import pairwise
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.callbacks import ProgressBar, Timer
 
 from lmtrain.runtime.console import progress, say
 from lmtrain.runtime.jit import compile_seconds
 from lmtrain.training.precision import describe_arithmetic
 
 _SHORTEST_STEP = 1e-6  # seconds. Another thread may have compiled too
+_MOST_MARKS = 4096
 
 
 class ProgressReport(ProgressBar):
@@ -38,10 +43,20 @@ class ProgressReport(ProgressBar):
         step, total = pl_module.run.progress.step, pl_module.schedule.steps
         if self._show is None:
             self._show = self._stack.enter_context(progress("training", total, step))
+            self._began = step, time.monotonic()  # after the first step, which compiles
         metrics, note = trainer.logged_metrics, f"step {step:,}" + (f"/{total:,}" if total else "")
         note += f", loss {float(metrics['train/loss']):.3f}" if "train/loss" in metrics else ""
         note += f", {float(metrics['train/tokens_per_s']):,.0f} tokens/s" if "train/tokens_per_s" in metrics else ""
+        if (left := self._seconds_left(trainer, step, total)) < math.inf:
+            note += f", {timedelta(seconds=round(left))} left"
         self._show(step, note)
+
+    def _seconds_left(self, trainer: Trainer, step: int, total: int | None) -> float:
+        """Of the whole run, at the pace so far, which includes validation and saving."""
+        first, began = self._began
+        by_steps = (total - step) * (time.monotonic() - began) / (step - first) if total and step > first else math.inf
+        timers = (each for each in trainer.callbacks if isinstance(each, Timer))  # type: ignore[attr-defined]
+        return max(0.0, min([by_steps, *(timer.time_remaining() or math.inf for timer in timers)]))
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         config, model, device = pl_module.run.config, pl_module.model, trainer.strategy.root_device
@@ -65,8 +80,31 @@ class ProgressReport(ProgressBar):
         self.on_train_end()
 
 
+class _Parts:
+    """Where the time goes. A GPU notes the moments itself as it gets to them, so nothing waits until they are read."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._marks: deque[tuple[str, Any]] = deque(maxlen=_MOST_MARKS)
+
+    def begin(self, part: str) -> None:
+        if self._on_gpu:
+            (event := torch.cuda.Event(enable_timing=True)).record()
+        self._marks.append((part, event if self._on_gpu else time.perf_counter()))
+
+    def shares(self) -> dict[str, float]:
+        """Since the last call."""
+        times = dict.fromkeys(("forward", "backward", "optimizer", "between"), 0.0)
+        if self._on_gpu:
+            self._marks[-1][1].synchronize()
+        for (part, start), (_, end) in pairwise(self._marks):
+            times[part] += start.elapsed_time(end) if self._on_gpu else end - start
+        self._marks = deque([self._marks[-1]], maxlen=_MOST_MARKS)
+        return {part: spent / sum(times.values()) for part, spent in times.items()}
+
+
 class Throughput(Callback):
-    """Logs `seconds`, `train/tokens_per_s`, `train/rows_per_token` and `train/peak_memory_mb`.
+    """Logs `seconds`, `train/tokens_per_s`, `train/rows_per_token`, `train/peak_memory_mb` and `time/*`.
 
     The clock runs from the end of one batch to the end of the next, and leaves out validation, saving and compiling.
     """
@@ -75,6 +113,7 @@ class Throughput(Callback):
         self._rows_per_token = float(pl_module.model.head.rows_per_token())
         self._last_row = pl_module.run.progress.tokens, pl_module.run.progress.seconds
         self._clock, self._has_saved, self._compiled = time.monotonic(), False, compile_seconds()
+        self._parts = _Parts(pl_module.device)
 
     def on_save_checkpoint(self, *_: Any) -> None:
         self._has_saved = True
@@ -82,7 +121,17 @@ class Throughput(Callback):
     def on_validation_end(self, *_: Any) -> None:
         self._clock, self._compiled = time.monotonic(), compile_seconds()
 
+    def on_before_backward(self, *_: Any) -> None:
+        self._parts.begin("backward")
+
+    def on_after_backward(self, *_: Any) -> None:
+        self._parts.begin("optimizer")
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._parts.begin("forward")
+
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        self._parts.begin("between")
         progress, now = pl_module.run.progress, time.monotonic()
         elapsed, compiled = now - (pl_module.batch_started if self._has_saved else self._clock), compile_seconds()
         progress.seconds += max(elapsed - (compiled - self._compiled), _SHORTEST_STEP)
@@ -93,6 +142,8 @@ class Throughput(Callback):
             pl_module.log_number("train/tokens_per_s", (progress.tokens - tokens) / (progress.seconds - seconds))
             pl_module.log_number("train/rows_per_token", self._rows_per_token)
             pl_module.log_number("train/peak_memory_mb", _peak_megabytes(pl_module.device))
+            for part, share in self._parts.shares().items():
+                pl_module.log_number(f"time/{part}", share)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         pl_module.log_number("seconds", pl_module.run.progress.seconds)

@@ -6,7 +6,7 @@ end of a run that stopped in mid-epoch. So its counters are rebuilt from the mod
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -20,22 +20,41 @@ from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.storage.checkpoint_files import MODEL_PREFIX, NOT_RECORDED
 from lmtrain.storage.run_state import Progress
 
+if TYPE_CHECKING:
+    from lmtrain.training.encoder_shards import EncoderShards
 
-def require_finite_weights(model: LanguageModel, step: int) -> None:
+
+def require_finite_weights(weights: dict[str, torch.Tensor], step: int) -> None:
     """Before a save, which might otherwise push out the last good checkpoint. All ranks must call this."""
     with ranks.together():
-        for name, param in model.named_parameters():
+        for name, param in weights.items():
             if param.numel():
                 require_finite(f"largest weight of {name}", float(torch.stack(param.detach().aminmax()).sum()), step)
 
 
-def place_weights(checkpoint: dict[str, Any], saved: Checkpoint, model: LanguageModel, *, is_fitting: bool) -> None:
+def place_weights(
+    checkpoint: dict[str, Any],
+    saved: Checkpoint,
+    model: LanguageModel,
+    shards: "EncoderShards | None",
+    *,
+    is_fitting: bool,
+) -> None:
     """Puts this rank's tensors into Lightning's dictionary."""
-    sharded = model.sharded_names()
+    sharded, chunked = model.sharded_names(), shards.rows() if shards else {}
+
+    def own(name: str, stored: Any) -> torch.Tensor:
+        if name in chunked:
+            return saved.rows(stored, ranks.place().owned_chunk(chunked[name]))
+        return saved.tensor(stored, sharded=name in sharded)
+
     for name, stored in saved.weights_for(model).items():
-        checkpoint["state_dict"][MODEL_PREFIX + name] = saved.tensor(stored, sharded=name in sharded)
+        weights = own(name, stored)
+        checkpoint["state_dict"][MODEL_PREFIX + name] = (
+            shards.spread(name, weights) if shards and name in chunked else weights
+        )
     for name, state in saved.moments.items() if is_fitting else ():
-        state |= {key: saved.tensor(state[key], sharded=name in sharded) for key in state.keys() - {"step"}}
+        state |= {key: own(name, state[key]) for key in state.keys() - {"step"}}
 
 
 def place_counters(checkpoint: dict[str, Any], progress: Progress, batches_per_epoch: int | None) -> None:

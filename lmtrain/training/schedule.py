@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from lmtrain.config.schema import OptimConfig
+from lmtrain.config.schema import OptimConfig, TrainerConfig
 from lmtrain.runtime.errors import InputError
 from lmtrain.storage.run_state import Progress
 
@@ -11,6 +11,10 @@ from lmtrain.storage.run_state import Progress
 class Limits(NamedTuple):
     max_steps: int | None
     max_epochs: int | None
+
+    @classmethod
+    def of(cls, options: TrainerConfig) -> "Limits":
+        return cls(options.max_steps, options.max_epochs or (None if options.max_steps else 1))
 
     def are_reached(self, progress: Progress) -> bool:
         return progress.step >= (self.max_steps or math.inf) or progress.epochs >= (self.max_epochs or math.inf)

@@ -53,7 +53,8 @@ def _copy_encoder(source: Checkpoint, model: LanguageModel, architecture: Archit
     if None in names:
         raise InputError("run.init_from copies rows of embeddings, so both runs need input.name=table or features")
     embeddings = source.tensor(source.weights[".".join(filter(None, ["embedding", names[0], "weight"]))])
-    saved = {key.removeprefix("encoder."): value for key, value in source.weights.items() if key.startswith("encoder.")}
+    stored = ((key, value) for key, value in source.weights.items() if key.startswith("encoder."))
+    saved = {key.removeprefix("encoder."): source.tensor(value) for key, value in stored}
     fits = _shapes(saved) == _shapes(model.encoder.state_dict()) and embeddings.shape[1] == model.encoder.dim
     if theirs.encoder.name != architecture.encoder.name or not fits:
         raise InputError(

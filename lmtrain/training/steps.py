@@ -8,7 +8,7 @@ those after it are then taken again. Otherwise the run ends with an error.
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -56,9 +56,11 @@ class Steps:
         self._step, self._first_batch = progress.step, progress.batches
         self.carried = carried  # the encoder's state after the last step
         self.was_captured = False  # the batch that is under way has already updated the weights
+        self.after_gradients: Callable[[], None] = lambda: None
         self._batches: list[tuple[TrainingBatch, Tensor, State]] = []  # of the unfinished step, with loss and state
         self._queued: deque[_Queued] = deque()
         self._losses: list[float] = []  # this rank's, of the latest steps that have been read
+        self._norms: list[tuple[float, bool]] = []  # of those steps, with whether they were clipped
         self._captured: CapturedStep | None = None
         self._capacities: Capacities | None = None
         sharded = {model.get_parameter(name) for name in model.sharded_names()}
@@ -117,6 +119,7 @@ class Steps:
         if (factor := tokens[0] * self._trainer.accumulate_grad_batches / sum(tokens)) != 1:
             for gradient in (param.grad for param in self._model.parameters() if param.grad is not None):
                 gradient.mul_(factor)
+        self.after_gradients()
 
     def close(self) -> Sequence[TrainingBatch]:
         """After the optimizer's step. Returns its batches."""
@@ -139,11 +142,20 @@ class Steps:
             if not math.isfinite(squares):
                 self._losses_of_all_ranks()  # a loss that isn't finite is the likelier cause
                 require_finite("gradient", squares, oldest.step)
+            if oldest.squares and self._optimizer:
+                norm = math.sqrt(squares)
+                self._norms.append((norm, norm > (self._optimizer.max_grad_norm or math.inf)))
 
-    def read_losses(self) -> list[float]:
-        """Of the steps since the last call, each summed over the ranks. All ranks must call it."""
+    def add_to(self, progress: Progress) -> None:
+        """The losses and gradient norms of the steps since the last call. All ranks must call it."""
         self.settle()
-        return self._losses_of_all_ranks()
+        for loss in self._losses_of_all_ranks():
+            progress.window_loss += loss
+        for norm, was_clipped in self._norms:
+            progress.window_norm += norm
+            progress.window_clipped += was_clipped
+            progress.window_steps += 1
+        self._norms = []
 
     def _losses_of_all_ranks(self) -> list[float]:
         own, self._losses = self._losses, []

@@ -25,8 +25,8 @@ from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import write_text
 from lmtrain.storage.export import write_export
 from lmtrain.storage.folders import open_model
-from lmtrain.storage.metrics import Row, read_rows
-from lmtrain.training.jsonl_logger import as_row, validation_loss
+from lmtrain.storage.metrics import Row, read_rows, validation_loss
+from lmtrain.training.jsonl_logger import as_row
 
 _CONNECT_SECONDS = 30
 _FINISH_SECONDS = 15  # SLURM's SIGKILL comes 30 seconds after its SIGTERM, by default

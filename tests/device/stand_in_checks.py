@@ -320,7 +320,7 @@ def test_validation_waits_only_for_its_result(texts, overrides, triton, monkeypa
     config = load_config(None, [*TINY, *overrides])
     data = TextDataModule(config)
     model, text = LanguageModelModule(config, data).model.eval(), data.prepared.valid
-    spans = next(span_batches(text, "sentences", 1))
+    spans = next(span_batches(text, "sentences", 1, None))
     with counting() as work:
         evaluator = Evaluator(model.to(DEVICE), text)
         work.waits.clear()

@@ -10,7 +10,7 @@ from toy import gradients, random_head, shuffled_counts
 
 from lmtrain.config.components import TREES
 from lmtrain.heads import build_head, head_names
-from lmtrain.heads.proposal import Proposal
+from lmtrain.heads.sampled import SampledHead
 from lmtrain.optim import RowAdam
 
 VARIANTS = [
@@ -81,8 +81,13 @@ def test_loss_and_gradients_match_the_naive_reference(name, options, words, weig
     head = random_head(name, words, **options).to(device)
     exact, drawn = copy.deepcopy(head).double(), [None]
     for module in head.modules():
-        if isinstance(module, Proposal):
-            module.register_forward_hook(lambda _, __, output: drawn.append(output))
+        if isinstance(module, SampledHead):
+
+            def watched(target, draw=module._draw, probs=module.proposal.probs):
+                drawn.append((*draw(target), probs[target]))
+                return drawn[-1][:2]
+
+            module._draw = watched
     hidden, target, context = batch(head, (37,), device)
     weights = torch.randn(37).to(device) if weighted else torch.full((37,), 1 / 37, device=device)
     if weighted:

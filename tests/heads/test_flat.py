@@ -50,9 +50,12 @@ def test_adaptive_cutoffs_follow_the_counts():
         return cutoffs[0] + sum(part.sum() * len(part) for part in np.split(probs, cutoffs)[1:])
 
     gentle, steep = (weights / weights.sum() for weights in np.arange(1, 100_001.0) ** np.array([[-1], [-1.5]]))
+    assert cheapest_cutoffs(gentle, lambda band: 4.0**-band)[0] < cheapest_cutoffs(gentle, lambda band: 1.0)[0]
     assert cheapest_cutoffs(steep, lambda band: 1.0)[0] < cheapest_cutoffs(gentle, lambda band: 1.0)[0]
     others = np.sort(np.geomspace(10, 90_000, 600).astype(int)[np.random.default_rng(0).integers(600, size=(300, 3))])
-    assert cost(gentle, cheapest_cutoffs(gentle, lambda band: 1.0)) <= 1.005 * min(cost(gentle, cutoffs) for cutoffs in others)
+    assert cost(gentle, cheapest_cutoffs(gentle, lambda band: 1.0)) <= 1.005 * min(
+        cost(gentle, cutoffs) for cutoffs in others
+    )
     with pytest.raises(ValueError, match="increasing"):
         build_head("adaptive", 6, np.ones(50), cutoffs=[20, 10])
 
@@ -63,4 +66,3 @@ def test_adaptive_leaves_clusters_without_a_target_alone():
     head(torch.randn(2, 6), torch.tensor([0, 7])).backward()
     optimizer.step()
     assert [tail.table.weight in optimizer.state for tail in head.tails] == [True, False]
-    assert cheapest_cutoffs(gentle, lambda band: 4.0**-band)[0] < cheapest_cutoffs(gentle, lambda band: 1.0)[0]

@@ -36,16 +36,30 @@ def test_eval_equals_scoring_the_text_by_hand_at_any_batch_size(fit, cli, encode
 
 
 @pytest.mark.parametrize(("encoder", "tolerance"), [("feedforward", 1e-6), ("lstm", 2e-3)])
-def test_segments_do_not_depend_on_the_batch_size_and_stay_near_one_unbroken_pass(
-    fit, cli, monkeypatch, encoder, tolerance
-):
+def test_segments_do_not_depend_on_the_batch_size_and_stay_near_one_unbroken_pass(fit, cli, encoder, tolerance):
     fit(f"encoder.name={encoder}", "trainer.max_steps=30")
     unbroken = cli("eval", "run", "--json").json
-    monkeypatch.setattr(evaluate, "SEGMENT", 50)
-    monkeypatch.setattr(evaluate, "RUN_UP", 20)
-    results = [cli("eval", "run", "--json", "--batch-size", size).json for size in (1, 3, 100)]
+    cut = "--context", 20, "--stride", 50
+    results = [cli("eval", "run", "--json", *cut, "--batch-size", size).json for size in (1, 3, 100)]
     assert all(result == pytest.approx(results[0], rel=1e-6) for result in results)
     assert results[0] == pytest.approx(unbroken, rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["encoder.name=feedforward", "head.copy_window=300"],
+        ["encoder.name=transformer", "encoder.layers=1", "data.seq_len=12", "encoder.stride=3", "head.copy_window=20"],
+    ],
+)
+def test_by_default_a_segment_gets_all_the_context_that_the_model_can_use(fit, cli, monkeypatch, keys):
+    Path("valid.txt").write_text(toy_text(90, seed=1))
+    fit(*keys, "trainer.max_steps=20")
+    unbroken = cli("eval", "run", "--json").json["nll"]
+    monkeypatch.setattr(evaluate, "SEGMENT", 50)
+    assert cli("eval", "run", "--json").json["nll"] == pytest.approx(unbroken, rel=1e-6)
+    short = 256 if "head.copy_window=300" in keys else 9
+    assert cli("eval", "run", "--json", "--context", short).json["nll"] != pytest.approx(unbroken, rel=1e-5)
 
 
 def test_ranks(fit, cli):

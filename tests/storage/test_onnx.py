@@ -46,6 +46,7 @@ CASES = {
         "head.tree=huffman",
         "head.arity=3",
     ],
+    "sinusoidal": ["encoder.name=transformer", "encoder.layers=1", "encoder.design=sinusoidal", "encoder.stride=3"],
     "adaptive": [
         "input.name=adaptive",
         "head.name=adaptive",

@@ -42,13 +42,18 @@ CASES = {
         *("input.name=adaptive", "head.name=adaptive", "head.tie=true", "trainer.shard_head=true"),
         *("optim.name=sgd", "optim.momentum=0.9", "data.batch_size=2", "head.copy_window=5"),
     ],
+    # With three ranks, one has no rows of the smallest matrices.
+    "fsdp": [
+        *(*SHARDED, "trainer.shard_encoder=true", "trainer.accumulate_grad_batches=2", "encoder.name=transformer"),
+        *("encoder.layers=2", "encoder.dim=4", "encoder.heads=1", "encoder.checkpointing=true", "data.seq_len=128"),
+    ],
     "tied": ["head.name=softmax", "head.tie=true"],
     "sentences": [*SHARDED, "data.mode=sentences", "data.batch_size=2"],
     # With three ranks, one has only padding, and the others often miss a cluster.
     "padding": ["head.name=adaptive", "head.cutoffs=[8,30,55]", "data.batch_size=2", "data.seq_len=3"],
     "padding-tree": ["head.tree=learned_classes", "data.batch_size=2", "trainer.shard_embeddings=true"],
 }
-ON_TWO = ["hsm", "distributed_importance", "sharded", "sharded-tied", "recipe", "bands", "sentences", "padding"]
+ON_TWO = ["hsm", "distributed_importance", "sharded", "sharded-tied", "recipe", "bands", "sentences", "padding", "fsdp"]
 NOISY = [*SHARDED, "encoder.dropout=0.3", "encoder.layers=2"]
 CLOSE = {"rtol": 1e-3, "atol": 2e-5}
 
@@ -69,12 +74,20 @@ def runs(tmp_path_factory):
         assert main(job("sharded", "1-then-3", "trainer.max_steps=3")) == 0
         assert main(job("recipe", "1-then-3", "trainer.max_steps=3")) == 0
         halves = [job("sharded", f"2-then-{world}", "trainer.max_steps=3") for world in (1, 3)]
+        halves += [job("fsdp", f"2-then-{world}", "trainer.max_steps=3") for world in (1, 3)]
+        halves += [
+            job("fsdp", "2-then-ddp", "trainer.max_steps=3"),
+            job("fsdp", "2-then-ddp", "trainer.shard_encoder=false"),
+        ]
+        assert main(job("fsdp", "1-then-3", "trainer.max_steps=3")) == 0
         used = on_ranks(2, [*(job(case, 2) for case in ON_TWO), *halves])
-        assert main(job("sharded", "2-then-1")) == 0
+        assert main(job("sharded", "2-then-1")) == main(job("fsdp", "2-then-1")) == 0
     resumed = [
         job("recipe", "1-then-3"),
         job("sharded", "2-then-3"),
         job("sharded", "1-then-3"),
+        job("fsdp", "2-then-3"),
+        job("fsdp", "1-then-3"),
         job("noisy", "unbroken", *NOISY),
     ]
     resumed += [job("noisy", "resumed", *NOISY, f"trainer.max_steps={steps}") for steps in (3, 6)]
@@ -104,6 +117,23 @@ def test_ranks_give_one_process_its_losses_and_weights(runs, case, world):
 @shares_runs
 def test_run_continues_on_another_number_of_ranks(runs, worlds):
     assert_same_history(runs / "sharded-1", runs / f"sharded-{worlds}")
+
+
+@pytest.mark.parametrize("worlds", ["2-then-1", "2-then-3", "1-then-3", "2-then-ddp"])
+@shares_runs
+def test_a_sharded_encoder_continues_on_any_number_of_ranks_or_unsharded(runs, worlds):
+    assert_same_history(runs / "fsdp-1", runs / f"fsdp-{worlds}")
+
+
+@shares_runs
+def test_a_sharded_encoder_is_saved_in_parts_and_exports_as_any_other(runs, cli, texts):
+    saved = newest(runs / "fsdp-3")
+    assert saved.moments["encoder.blocks.0.qkv.weight"]["exp_avg"]["world"] == 3
+    cli("export", runs / "fsdp-3", "--out", "export")
+    assert cli("eval", "export", "--data", runs / "valid.txt", "--json").json["ppl"] == pytest.approx(
+        metrics(runs / "fsdp-1", "val/ppl")[6], rel=1e-4
+    )
+    cli(*BASE, *CASES["fsdp"], f"run.init_from={runs / 'fsdp-3'}", "trainer.max_steps=1")
 
 
 @shares_runs

@@ -16,6 +16,8 @@ def add_parser(commands: Commands) -> None:
         "--format", choices=("table", "markdown", "csv", "latex"), default="table", help="(default: table)"
     )
     parser.add_argument("--test", action="store_true", help="also score each best checkpoint on its test text")
+    columns = "keys, metrics or usual columns, as in 'best ppl,seconds,optim.lr,train/grad_norm'"
+    parser.add_argument("--columns", default="", metavar="NAME,...", help=columns)
     target = "add the training seconds to this validation perplexity; may repeat"
     parser.add_argument("--target", type=above_zero, action="append", default=[], metavar="PPL", help=target)
     parser.add_argument("--plot", type=Path, metavar="FILE", help="perplexity against time, as .png, .svg or .pdf")
@@ -35,6 +37,6 @@ def run(args: argparse.Namespace) -> None:
         from lmtrain.inference.ensemble import best_on_test
 
         each.test_ppl = best_on_test(Path(each.name))
-    print(table(runs, args.format, args.target))
+    print(table(runs, args.format, args.target, [name.strip() for name in args.columns.split(",") if name.strip()]))
     for warning in warnings(runs):
         print(f"warning: {warning}", file=sys.stderr)

@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lmtrain.cli.compare.runs import Run, by_bytes, by_seed
-from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.errors import InputError, unknown
 from lmtrain.runtime.files import atomic_write
 
 _SPREAD = ("bits/byte", "word ppl", "best ppl", "test ppl", "seconds")  # prefixes of columns that show a deviation
 
 Rows = list[list[str]]
+Results = dict[str, tuple[float | None, int]]  # each column's value, and its decimals
 
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[+-]?\d+)?")
 _LATEX = str.maketrans(
@@ -26,21 +27,27 @@ _LATEX = str.maketrans(
 )
 
 
-def _results(run: Run, runs: list[Run], targets: Sequence[float]) -> dict[str, tuple[float | None, int]]:
-    """Each column's value, and its decimals."""
-    last, names = run.rows[-1] if run.rows else {}, {"best ppl": ("val/ppl", 2)}
-    if by_bytes(runs):
-        names = {"bits/byte": ("val/bits_per_byte", 3), "word ppl": ("val/word_ppl", 2)} | names
-    results = {name: (min(run.values(metric), default=None), digits) for name, (metric, digits) in names.items()}
-    results |= {"test ppl": (run.test_ppl, 2)} if any(each.test_ppl for each in runs) else {}
-    results |= {
-        "steps": (last.get("step"), 0),
-        "seconds": (last.get("seconds"), 1),
+def _results(run: Run, runs: list[Run], targets: Sequence[float], chosen: Sequence[str]) -> Results:
+    """Steps and seconds are counted up to the best validation, whose scores are shown."""
+    best, last = run.best_row(), run.rows[-1] if run.rows else {}
+    known: Results = {
+        "bits/byte": (best.get("val/bits_per_byte"), 3),
+        "word ppl": (best.get("val/word_ppl"), 2),
+        "best ppl": (best.get("val/ppl"), 2),
+        "test ppl": (run.test_ppl, 2),
+        "steps": (best.get("step"), 0),
+        "seconds": (best.get("seconds"), 1),
         "tokens/s": (last["tokens"] / last["seconds"] if last.get("seconds") else None, 0),
         "rows/token": (max(run.values("train/rows_per_token"), default=None), 1),
         "peak MB": (max(run.values("train/peak_memory_mb"), default=None), 0),
         "parameters": (run.facts["parameters"], 0),
     }
+    left_out = ["bits/byte", "word ppl"] * (not by_bytes(runs)) + ["test ppl"] * (not any(r.test_ppl for r in runs))
+    names = chosen or [name for name in known if name not in left_out]
+    metrics = dict.fromkeys(name for each in runs for row in each.rows for name in row)
+    if wrong := [name for name in names if name not in known and name not in metrics]:
+        raise InputError(f"--columns: {unknown('column, key or metric', wrong[0], [*known, *metrics, *run.all_keys])}")
+    results = {name: known.get(name) or (run.value_at(name, best.get("step", math.inf)), 4) for name in names}
     return results | {f"seconds to {target:g}": (run.seconds_to(target), 1) for target in targets}
 
 
@@ -50,7 +57,7 @@ def _differing_keys(runs: list[Run]) -> list[str]:
     return [key for key in keys if len({json.dumps(run.config[key]) for run in runs if key in run.config}) > 1]
 
 
-def _numbers(results: list[dict[str, tuple[float | None, int]]], is_csv: bool, has_seeds: bool) -> dict[str, str]:
+def _numbers(results: list[Results], is_csv: bool, has_seeds: bool) -> dict[str, str]:
     """A mean is left out unless every seed has the value, or the seeds that missed a target would flatter it."""
     cells = {}
     for name, (_, digits) in results[0].items():
@@ -65,14 +72,17 @@ def _numbers(results: list[dict[str, tuple[float | None, int]]], is_csv: bool, h
     return cells
 
 
-def table(runs: list[Run], form: str, targets: Sequence[float] = ()) -> str:
+def table(runs: list[Run], form: str, targets: Sequence[float] = (), columns: Sequence[str] = ()) -> str:
+    """The keys that differ always show. `columns` name more keys, and the results in place of the usual ones."""
     groups, rows = by_seed(runs), []
     has_seeds = len(groups) < len(runs)
     keys = [key for key in _differing_keys(runs) if not (has_seeds and key == "run.seed")]
+    more = [name for name in columns if any(name in run.all_keys for run in runs)]
+    keys, chosen = list(dict.fromkeys(keys + more)), [name for name in columns if name not in more]
     for group in groups:
         numbers = {"seeds": str(len(group))} if has_seeds else {}
-        numbers |= _numbers([_results(run, runs, targets) for run in group], form == "csv", has_seeds)
-        settings = (group[0].config.get(key, "") for key in keys)
+        numbers |= _numbers([_results(run, runs, targets, chosen) for run in group], form == "csv", has_seeds)
+        settings = (group[0].all_keys.get(key, "") for key in keys)
         shown = (value if isinstance(value, str) else json.dumps(value) for value in settings)
         rows.append([group[0].name, *shown, *numbers.values()])
     return FORMATS[form]([["run", *keys, *numbers], *rows], 1 + len(keys))

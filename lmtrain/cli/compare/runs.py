@@ -1,11 +1,13 @@
 """What a run folder says about its run, and which runs compare."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lmtrain.config.loader import load_config
-from lmtrain.storage.metrics import Row, read_rows
+from lmtrain.storage.metrics import Row, read_rows, validation_loss
 from lmtrain.storage.run import read_facts
 
 _UNCOMPARED = ("run.dir", "data.cache_dir", "checkpoint.", "wandb.", "trainer.log_every", "trainer.val_every")
@@ -15,10 +17,24 @@ _UNEVEN = 0.02  # batches of rows differ a little in their tokens, from seed to 
 @dataclass
 class Run:
     name: str
-    config: dict[str, Any]  # by dotted key, without those that can't change the result
+    all_keys: dict[str, Any]  # the config, by dotted key
     facts: dict[str, Any]
     rows: list[Row]
     test_ppl: float | None = None
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """Without the keys that can't change the result."""
+        return {key: value for key, value in self.all_keys.items() if not key.startswith(_UNCOMPARED)}
+
+    def best_row(self) -> Row:
+        """The best validation, or the last row if there is none yet."""
+        validations = [row for row in self.rows if validation_loss(row) < math.inf]
+        return min(validations, key=validation_loss) if validations else self.rows[-1] if self.rows else {}
+
+    def value_at(self, metric: str, step: float) -> float | None:
+        """The last that was logged up to that step."""
+        return next((row[metric] for row in reversed(self.rows) if metric in row and row["step"] <= step), None)
 
     def values(self, metric: str) -> list[Any]:
         return [row[metric] for row in self.rows if metric in row]
@@ -32,7 +48,7 @@ def read_run(folder: Path) -> Run:
     facts = read_facts(folder)
     rows = read_rows(folder)
     config = load_config(str(folder / "config.yaml")).flat()
-    return Run(str(folder), {key: config[key] for key in config if not key.startswith(_UNCOMPARED)}, facts, rows)
+    return Run(str(folder), config, facts, rows)
 
 
 def by_seed(runs: list[Run]) -> list[list[Run]]:

@@ -24,6 +24,11 @@ def chunk_elements(device: torch.device) -> int:
     return CHUNK_ELEMENTS if device.type == "cpu" else 16 * CHUNK_ELEMENTS
 
 
+def logits_held(rows: int, dim: int, device: torch.device) -> int:
+    """In training. Narrow rows need fewer tokens at once, since their gradients are soon added."""
+    return max(min(_MIN_TRAINING_TOKENS, 2 * dim) * rows, chunk_elements(device))
+
+
 def tiles(hidden: Tensor, rows: int) -> Iterator[tuple[slice, list[slice]]]:
     """Blocks of tokens, each with the blocks of rows that keep its logits within the budget."""
     width = max(1, chunk_elements(hidden.device) // max(1, min(len(hidden), _TILE_TOKENS)))
@@ -117,8 +122,7 @@ def _loss_and_gradients(
     grad_weight = (hidden.new_empty if len(hidden) else hidden.new_zeros)(weight.shape)
     grad_bias = hidden.new_zeros(len(weight))
     grad_features = None if features is None else hidden.new_zeros(features.weight.shape)
-    fewest = min(_MIN_TRAINING_TOKENS, 2 * hidden.shape[1])  # narrow rows' gradients are soon added
-    size = max(1, min(len(hidden), max(fewest, chunk_elements(hidden.device) // len(weight))))
+    size = max(1, min(len(hidden), logits_held(len(weight), hidden.shape[1], hidden.device) // len(weight)))
     buffer, low_weight, low_bias = hidden.new_empty(size, len(weight), dtype=dtype), weight.to(dtype), bias.to(dtype)
     for start in range(0, len(hidden), size):
         tokens = slice(start, start + size)

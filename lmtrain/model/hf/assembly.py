@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from lmtrain.config.components import HEADS, INPUTS, HfOptions
@@ -15,8 +16,10 @@ from lmtrain.heads.softmax import FlatHead
 from lmtrain.inputs.table import RowStart, TableInput
 from lmtrain.model import LanguageModel
 from lmtrain.model.hf import loading
-from lmtrain.model.hf.encoder import BLUEPRINT, HfEncoder
+from lmtrain.model.hf.encoder import BLUEPRINT, Blueprint, HfEncoder
+from lmtrain.model.hf.form import Form
 from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.outline import is_outlining
 from lmtrain.sparse import Table
 from lmtrain.stats import Corpus
 
@@ -39,11 +42,25 @@ def smoothed(counts: np.ndarray) -> np.ndarray:
 
 def build(architecture: Architecture, corpus: Corpus, saved: Mapping[str, Any] | None) -> LanguageModel:
     if saved is None:
-        return _new_model(architecture, corpus)
+        return (_outline if is_outlining() else _new_model)(architecture, corpus)
     if BLUEPRINT not in saved:
         raise InputError("the weights are not those of a transformers model")
     encoder = HfEncoder.restored(architecture.encoder.options, architecture.seq_len, saved[BLUEPRINT])
     return _assembled(architecture, corpus, encoder)
+
+
+def _outline(architecture: Architecture, corpus: Corpus) -> LanguageModel:
+    """The shapes alone, for which no weights are read."""
+    options = architecture.encoder.options
+    config = loading.checked_config(options, architecture.seq_len)
+    if not options.pretrained:
+        config.vocab_size, config.pad_token_id = len(corpus.counts), None
+    with torch.device("meta"):
+        original = loading.unfilled_model(config)
+    is_tied = bool(getattr(config, "tie_word_embeddings", False)) or architecture.tie
+    has_bias = original.get_output_embeddings().bias is not None
+    blueprint = Blueprint({"tie_word_embeddings": is_tied}, Form(1.0, 1.0, 0.0), {}, has_bias)
+    return _assembled(architecture, corpus, HfEncoder(options, architecture.seq_len, original, blueprint))
 
 
 def _new_model(architecture: Architecture, corpus: Corpus) -> LanguageModel:

@@ -113,6 +113,11 @@ class HfEncoder(Windowed):
         return _window(options, seq_len, loading.checked_config(options, seq_len))
 
     @classmethod
+    def download(cls, options: HfOptions) -> None:
+        if options.pretrained:
+            loading.download(options.model or "")
+
+    @classmethod
     def restored(cls, options: HfOptions, seq_len: int, stored: Tensor) -> "HfEncoder":
         blueprint = Blueprint.from_tensor(stored)
         return cls(options, seq_len, loading.unfilled_model(loading.stored_config(blueprint.config)), blueprint)
@@ -141,9 +146,19 @@ class HfEncoder(Windowed):
         hidden = self.body(inputs_embeds=x * self.blueprint.form.embedding_scale, **arguments)[0]
         return (hidden - self.shift) * self.scale
 
-    def _freeze(self, count: int) -> None:
+    def floats_per_token(self, seq_len: int, on_gpu: bool) -> int:
+        """A block holds about one and a half values for each input and output of its matrices."""
+        blocks = [sum(sum(p.shape) for p in block.parameters() if p.dim() == 2) for block in self.blocks_to_shard()]
+        return int(
+            max(blocks, default=0) + (len(blocks) * self.dim if self.options.checkpointing else 1.5 * sum(blocks))
+        )
+
+    def blocks_to_shard(self) -> list[nn.Module]:
         lists = (module for module in self.body.modules() if isinstance(module, nn.ModuleList))
-        blocks = max(lists, key=lambda each: sum(param.numel() for param in each.parameters()), default=nn.ModuleList())
+        return list(max(lists, key=lambda each: sum(p.numel() for p in each.parameters()), default=nn.ModuleList()))
+
+    def _freeze(self, count: int) -> None:
+        blocks = self.blocks_to_shard()
         lookups = [module for module in self.body.modules() if isinstance(module, nn.Embedding)]
         for module in () if not count else [self.body] if count >= len(blocks) else [*lookups, *blocks[:count]]:
             module.requires_grad_(False)

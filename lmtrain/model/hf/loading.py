@@ -132,6 +132,19 @@ def pretrained_model(name: str, config: Any) -> Any:
     return model
 
 
+def download(name: str) -> None:
+    """Brings the files of `pretrained_model` into the Hub's cache, without reading the weights."""
+    with _opening(name):
+        for weights in ("model.safetensors", "pytorch_model.bin"):
+            if _file(name, weights):
+                break
+            if index := _file(name, f"{weights}.index.json"):
+                for shard in sorted(set(json.loads(read_text(index))["weight_map"].values())):
+                    _file(name, shard)
+                break
+    companion_files(name)
+
+
 def random_model(config: Any) -> Any:
     with quietly():
         return library().AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)

@@ -4,9 +4,9 @@ Each word in turn moves to the class that most raises the likelihood of P(class 
 
     Σ_{v,c} N(v,c) log N(v,c) - Σ_c N(c) log N(c),   where N(v,c) counts v followed by a word of class c.
 
-A block of words chooses in parallel against the same counts, then each moves if that still pays, so the likelihood
-only rises. Blocks grow as words get rarer, since a rare word barely changes the counts. They don't depend on the
-number of threads, so neither does the result.
+A block of words chooses in parallel against the same counts, by an approximation that vectorises. Each then moves if
+that pays exactly, so the likelihood only rises. Blocks grow as words get rarer, since a rare word barely changes the
+counts. They don't depend on the number of threads, so neither does the result.
 """
 
 import math
@@ -22,9 +22,11 @@ from lmtrain.stats.sequences import Bigrams, count_bigrams
 
 _MOST_CELLS = 1 << 26  # of N(v,c). Previous words too rare to fit share its last row
 _MOST_PASSES = 12
-_SETTLED = 0.002  # share of the tokens that may still move in the last pass
+_SETTLED = 0.003  # nats a token that the last pass may still gain
 _LARGEST_BLOCK = 1024
 _TABLE_SIZE = 1 << 16
+_AHEAD = 4  # bigrams
+_LOG2_SERIES = tuple(map(np.float32, (0.0434283, -0.1877244, 0.4087189, -0.7057026, 1.4412689)))  # of 1 + x, over x
 
 
 class Clustering(NamedTuple):
@@ -45,20 +47,39 @@ def _growth(table: np.ndarray, count: int, added: int) -> float:
 
 
 @jit.inner
+def _rough_growth(count: np.float32, added: np.float32) -> np.float32:
+    """`_growth` in bits for each one added, less a constant: log₂ of the count at about the interval's middle."""
+    middle = count + added * (np.float32(0.5) - np.float32(0.132) * added / (added + np.float32(3.6) * count))
+    bits = np.int32(np.float32(middle).view(np.int32))
+    fraction, series = np.float32(np.int32(bits & 0x7FFFFF)) * np.float32(2**-23), np.float32(0)
+    for coefficient in _LOG2_SERIES:
+        series = (series + coefficient) * fraction
+    return np.float32(np.int32(bits >> 23) - 127) + series
+
+
+@jit.inner
+def _add_growth(gains: np.ndarray, counts: np.ndarray, own: int, added: int, sign: int) -> None:
+    """Of adding a word's `added` to each class's count, once it has left its `own`."""
+    amount, weight = np.float32(added), np.float32(sign * added)
+    staying = gains[own] + weight * _rough_growth(np.float32(counts[own] - added), amount)
+    for c in range(len(gains)):
+        gains[c] += weight * _rough_growth(np.float32(counts[c]), amount)
+    gains[own] = staying
+
+
+@jit.inner
 def _best_class(word: int, bigrams: Bigrams, state: Clustering, gains: np.ndarray) -> int:
-    own, size, table = state.classes[word], state.word_counts[word], state.x_log_x
+    own = best = state.classes[word]
     for c in range(len(gains)):
-        gains[c] = -_growth(table, state.class_counts[c], size)
-    staying = -_growth(table, state.class_counts[own] - size, size)
+        gains[c] = 0
+    _add_growth(gains, state.class_counts, own, state.word_counts[word], -1)
     for pair in range(bigrams.start[word], bigrams.start[word + 1]):
-        row, count = state.pair_counts[bigrams.previous[pair]], bigrams.times[pair]
-        for c in range(len(gains)):
-            gains[c] += _growth(table, row[c], count)
-        staying += _growth(table, row[own] - count, count)
-    best, best_gain = own, staying + 1e-6
+        coming = state.pair_counts[bigrams.previous[min(pair + _AHEAD, len(bigrams.previous) - 1)]]
+        for line in range(0, len(coming), 16):
+            jit.prefetch(coming[line:])
+        _add_growth(gains, state.pair_counts[bigrams.previous[pair]], own, bigrams.times[pair], 1)
     for c in range(len(gains)):
-        if c != own and gains[c] > best_gain:
-            best, best_gain = c, gains[c]
+        best = c if gains[c] > gains[best] else best
     return best
 
 
@@ -78,24 +99,25 @@ def _fill(words: np.ndarray, bigrams: Bigrams, state: Clustering) -> None:
 
 @jit.inner
 def _gain(word: int, c: int, bigrams: Bigrams, state: Clustering) -> float:
-    """Of adding `word`, which is in no class at the moment, to class `c`."""
-    gain = -_growth(state.x_log_x, state.class_counts[c], state.word_counts[word])
+    """Of moving `word` from its own class to class `c`."""
+    own, size, table = state.classes[word], state.word_counts[word], state.x_log_x
+    gain = _growth(table, state.class_counts[own] - size, size) - _growth(table, state.class_counts[c], size)
     for pair in range(bigrams.start[word], bigrams.start[word + 1]):
-        gain += _growth(state.x_log_x, state.pair_counts[bigrams.previous[pair], c], bigrams.times[pair])
+        row, count = state.pair_counts[bigrams.previous[pair]], bigrams.times[pair]
+        gain += _growth(table, row[c], count) - _growth(table, row[own] - count, count)
     return gain
 
 
 @jit.compiled
-def _move(words: np.ndarray, choices: np.ndarray, bigrams: Bigrams, state: Clustering) -> int:
-    moved = 0
+def _move(words: np.ndarray, choices: np.ndarray, bigrams: Bigrams, state: Clustering) -> float:
+    gained = 0.0
     for i, word in enumerate(words):
-        if choices[i] != state.classes[word]:
+        gain = 0.0 if choices[i] == state.classes[word] else _gain(word, choices[i], bigrams, state)
+        if gain > 1e-6:
             _add(word, -1, bigrams, state)
-            if _gain(word, choices[i], bigrams, state) > _gain(word, state.classes[word], bigrams, state):
-                state.classes[word] = choices[i]
-                moved += state.word_counts[word]
+            state.classes[word], gained = choices[i], gained + gain
             _add(word, 1, bigrams, state)
-    return moved
+    return gained
 
 
 @jit.parallel
@@ -122,16 +144,16 @@ def exchange(
     state = Clustering(classes, pair_counts, class_counts, word_counts, small * np.log(np.maximum(small, 1)))
     _fill(seen, bigrams, state)
 
-    gains, choices = np.empty((jit.threads(), count)), np.empty(_LARGEST_BLOCK, np.int64)
+    gains, choices = np.empty((jit.threads(), count), np.float32), np.empty(_LARGEST_BLOCK, np.int64)
+    tokens_seen = int(word_counts.sum())
     for number in range(1, _MOST_PASSES + 1):
-        start = moved = 0
+        start, gained = 0, 0.0
         while start < len(seen):
             block = seen[start : start + min(1 + start // 32, _LARGEST_BLOCK)]
             _choose(block, bigrams, state, gains, choices)
-            moved += _move(block, choices, bigrams, state)
+            gained += _move(block, choices, bigrams, state) / tokens_seen
             start += len(block)
-        share = moved / word_counts.sum()
-        report(f"clustering {words:,} words into {count} classes: pass {number} moved {share:.1%} of the tokens")
-        if share <= _SETTLED:
+        report(f"clustering {words:,} words into {count} classes: pass {number} gained {gained:.3f} nats a token")
+        if gained <= _SETTLED:
             break
     return state, bigrams

@@ -1,6 +1,7 @@
 """Trees and classes from a vector for each word, and the vectors that bigrams or a file give."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -132,6 +133,18 @@ def _whitened(points: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.normalize(points)  # or rare words, whose means are noisy, would lie far from all
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The last bits of a product depend on the number of threads, and a tree would follow them."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_one_thread()
 def bigram_features(clustering: Clustering, bigrams: Bigrams) -> np.ndarray:
     """[V, 64] the mean context of each word, where a previous word is described by the classes that follow it."""
     counts = torch.from_numpy(clustering.pair_counts).float()

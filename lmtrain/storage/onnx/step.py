@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
+from lmtrain.encoders.transformer import FIRST_SINUSOID
 from lmtrain.inputs.adaptive import AdaptiveInput
 from lmtrain.inputs.features import FeaturesInput
 from lmtrain.inputs.table import TableInput
@@ -124,17 +125,21 @@ def _feedforward(step: Step, encoder: Any, x: Value) -> Value:
 
 
 def _transformer(step: Step, encoder: Any, x: Value) -> Value:
-    """As in `Windowed`, a full window drops its first half and its cache, and is read again."""
+    """As in `Windowed`, a full window drops its first stride and its cache, and is read again."""
     graph, heads = step.graph, encoder.options.heads
     width, held = encoder.dim // heads, step.old("inputs", Part(FLOAT, ["time", encoder.dim]))
     is_full = held.size(1).op("Equal", encoder.window).cast(INT)
     cached = held.size(1) - is_full * encoder.window
     held = step.new("inputs", graph.concat([held.cut(1, is_full * encoder.stride), x.unsqueeze(1)], 1))
     x, positions = held.cut(1, cached), graph.range(cached, held.size(1)).unsqueeze(1)
-    angles = positions.cast(FLOAT) * 10_000 ** -(np.arange(width // 2) / (width // 2))
-    cos, sin, hidden = angles.op("Cos"), angles.op("Sin"), graph.range(0, held.size(1)).op("Greater", positions)
+    is_rotary, hidden = encoder.options.is_rotary, graph.range(0, held.size(1)).op("Greater", positions)
+    angles = (positions + (0 if is_rotary else FIRST_SINUSOID)).cast(FLOAT) * encoder.frequencies("cpu").numpy()
+    cos, sin = angles.op("Cos"), angles.op("Sin")
+    x = x if is_rotary else x * encoder.dim**0.5 + graph.concat([sin, cos], 1)
 
     def rotated(x: Value) -> Value:
+        if not is_rotary:
+            return x
         a, b = x.split(2, width // 2)
         return graph.concat([a * cos - b * sin, a * sin + b * cos], -1)
 
@@ -150,8 +155,10 @@ def _transformer(step: Step, encoder: Any, x: Value) -> Value:
         attended = (scores.op("Softmax") @ v).op("Transpose", perm=[0, 2, 1, 3]).op("Reshape", [0, 0, encoder.dim])
         x = x + _linear(attended, block.attention_out)
         inner = _linear(_normed(x, block.mlp_norm), block.mlp_in)
-        x = x + _linear(inner * ((inner * math.sqrt(0.5)).op("Erf") + 1.0) * 0.5, block.mlp_out)
-    return _normed(x.op("Gather", -1, axis=1), encoder.norm)
+        inner = inner * ((inner * math.sqrt(0.5)).op("Erf") + 1.0) * 0.5 if is_rotary else inner.op("Relu")
+        x = x + _linear(inner, block.mlp_out)
+    last = x.op("Gather", -1, axis=1)
+    return _normed(last, encoder.norm) if is_rotary else last
 
 
 def _attention(step: Step, pointer: Pointer, hidden: Value, history: Value) -> Value:

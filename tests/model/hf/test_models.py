@@ -142,7 +142,9 @@ def test_checkpointing_changes_nothing_and_frozen_layers_stay(cli):
         assert torch.equal(param, original.get_parameter(name)) == name.startswith(("wpe", "h.0")), name
 
 
-@pytest.mark.parametrize("keys", [["head.name=distributed_importance", "encoder.checkpointing=true"]])
+@pytest.mark.parametrize(
+    "keys", [["head.name=distributed_importance", "encoder.checkpointing=true", "trainer.shard_encoder=true"]]
+)
 def test_two_ranks_train_as_one(cli, keys):
     save_tiny(**NO_DROPOUT)
     args = "fit", *ARGS, "trainer.max_steps=4", "optim.eps=1e-4", "optim.lr=0.01", *keys

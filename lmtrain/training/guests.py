@@ -1,0 +1,51 @@
+"""The user's own callbacks and loggers in `lmtrain fit`."""
+
+import pkgutil
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+
+from lmtrain.runtime import ranks
+from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import digest, read_text, write_text
+
+
+def instantiate(entries: list[dict[str, Any]], base: type, key: str) -> list[Any]:
+    """The callbacks or loggers that a config names. Only `fit` imports these, and only from the user's own config."""
+    built = []
+    for entry in entries:
+        path = entry["class_path"]
+        try:
+            found = pkgutil.resolve_name(path)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise InputError(f"{key}: cannot import {path}: {error}. Is its folder on PYTHONPATH?") from error
+        if not (isinstance(found, type) and issubclass(found, base)):
+            raise InputError(f"{key}: {path} is not a subclass of Lightning's {base.__name__}")
+        try:
+            built.append(found(**entry["init_args"]))
+        except Exception as error:  # Lightning's MisconfigurationException has no narrower base
+            raise InputError(f"{key}: cannot build {path} from {entry['init_args']}: {error}") from error
+    return built
+
+
+def in_step_with_run(logger: Logger, entry: dict[str, Any], folder: Path, step: int) -> Logger:
+    """Makes a logger count steps as `metrics.jsonl` does, and TensorBoard keep one curve for a run at `step`."""
+    if isinstance(logger, TensorBoardLogger) and ranks.place().rank == 0:
+        record = folder / f"tensorboard-{digest(entry)[:8]}"
+        if not record.exists():
+            write_text(record, str(logger.version))
+        version = read_text(record)
+        own = (
+            {"version": int(version) if version.isdigit() else version}
+            if entry["init_args"].get("version") is None
+            else {}
+        )
+        logger = type(logger)(**{"purge_step": step + 1} | entry["init_args"] | own)  # hides steps that are taken again
+    log = logger.log_metrics
+
+    def log_from_one(metrics: dict[str, float], step: int | None = None) -> None:
+        log(metrics, None if step is None else step + 1)
+
+    logger.log_metrics = log_from_one  # type: ignore[method-assign]
+    return logger
