@@ -1,4 +1,5 @@
-# FineWeb-Edu streamed from the Hub, with XLM-RoBERTa's 250k pieces and a transformer, on 8 GPUs. Not tuned.
+# FineWeb-Edu streamed from the Hub, with XLM-RoBERTa's 250k pieces and a transformer, on 8 GPUs.
+# No published figure has this text and these pieces. It has never been trained.
 data:
   dataset: HuggingFaceFW/fineweb-edu
   name: sample-10BT

@@ -1,4 +1,5 @@
-# One Billion Word, 793k words, on 8 GPUs. Reads the benchmark's unpacked archive. Not tuned.
+# One Billion Word, 793k words, on 8 GPUs. Reads the benchmark's unpacked archive.
+# It aims at the test perplexity of 43.9 that Grave et al. (2017) gave for an LSTM of 2,048. It has never been trained.
 data:
   train: ${oc.env:LMTRAIN_DATA,data}/lm1b/training-monolingual.tokenized.shuffled/news.en-*
   valid: ${oc.env:LMTRAIN_DATA,data}/lm1b/heldout-monolingual.tokenized.shuffled/news.en.heldout-00001-of-00050

@@ -1,4 +1,4 @@
-# wt103_hsm on 8 GPUs, with sharded tables and importance sampling. Not tuned.
+# wt103_hsm on 8 GPUs, with sharded tables and importance sampling. It has the same aim, and has never been trained.
 extends: wt103_hsm.yaml
 data:
   batch_size: 512

@@ -1,5 +1,6 @@
 # WikiText-103 from the Hub, 267,735 words, with a hierarchical softmax. Sized for a GPU.
-# It has input features and copying because they helped on GCIDE and PTB. It has not been tuned on this text.
+# It aims at the test perplexity of 40.8 that Grave et al. (2017) gave for an LSTM with a cache, and has never been
+# trained on this text. It has input features and copying because they helped on GCIDE, PTB and text8.
 data:
   dataset: Salesforce/wikitext
   name: wikitext-103-v1

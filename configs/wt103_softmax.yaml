@@ -1,4 +1,4 @@
-# wt103_hsm with the full softmax, as the reference for quality.
+# wt103_hsm with the full softmax, as the reference for quality. It has the same aim, and has never been trained.
 extends: wt103_hsm.yaml
 head:
   name: softmax
