@@ -32,7 +32,7 @@ SETTINGS = (
     "data.train=part-*.txt data.valid=valid.txt data.cache_dir=cache data.batch_size=6 data.seq_len=8 "
     "data.shuffle_tokens=150 data.workers=2 encoder.dim=16 encoder.dropout=0.3 trainer.devices=2 "
     "trainer.accelerator=cpu trainer.log_every_steps=1 trainer.val_every_steps=7 checkpoint.every_steps=3 "
-    "wandb.mode=offline"
+    "wandb.mode=offline run.recipe=plain"
 )
 TABLES = {
     "sharded": "head.name=distributed_importance head.negatives=16 trainer.shard_embeddings=true",

@@ -23,6 +23,7 @@ OWN_ENCODERS = [name for name in encoder_names() if name != "hf"]  # that one ne
 TINY = [
     *("data.train=train.txt", "data.valid=valid.txt", "data.batch_size=6", "data.seq_len=8", "encoder.dim=16"),
     *("run.dir=run", "wandb.mode=disabled", "trainer.log_every_steps=5", "optim.lr=0.02"),
+    "run.recipe=plain",
 ]
 
 

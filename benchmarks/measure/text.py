@@ -1,35 +1,30 @@
-"""Bits per byte of `--config text` on Debian's fortunes, beside `xz -9e` on the same test text.
+"""Bits per byte of `lmtrain fit` with no key but the text, beside `xz -9e` and lmtrain's own n-gram models.
 
-Needs the packages fortunes and fortunes-zh, and for BPE a version of `tokenizers` with trainers.
-Of every 40 distinct fortunes, one is validation text and one is test text. Colour codes are taken out.
+Each file is cut into blocks of lines. Of every 20 blocks, one is validation text and one is test text.
 """
 
 import argparse
 import json
 import lzma
-import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
-CHINESE = ("chinese", "song100", "tang300")
-VOCABULARIES = {
-    "words": ["vocab.split=words", "vocab.min_count=2"],
-    "characters": ["vocab.split=characters"],
-    "bpe": ["vocab.learn=bpe", "vocab.max_size=8000"],
-}
+from lmtrain.runtime.files import read_text
+
+BLOCKS = 200
 
 
-def write_splits(fortunes: Path, language: str, folder: Path) -> None:
-    files = [path for path in sorted(fortunes.glob("*.u8")) if (path.stem in CHINESE) == (language == "chinese")]
-    text = re.sub(r"\x1b\[[\d;]*m", "", "%\n".join(path.read_text("utf-8") for path in files))
-    entries = [entry for entry in dict.fromkeys(re.split(r"(?m)^%\n", text)) if entry.strip()]
+def write_splits(text: Path, folder: Path) -> list[str]:
+    """Returns the keys that name them."""
+    lines = read_text(text).splitlines(keepends=True)
+    size = -(-len(lines) // BLOCKS)
     folder.mkdir(parents=True, exist_ok=True)
     for split in ("train", "valid", "test"):
-        own = (
-            entry for index, entry in enumerate(entries) if {0: "valid", 20: "test"}.get(index % 40, "train") == split
-        )
-        (folder / f"{split}.txt").write_text("\n".join(own), "utf-8")
+        own = (line for at, line in enumerate(lines) if {5: "valid", 15: "test"}.get(at // size % 20, "train") == split)
+        (folder / f"{split}.txt").write_text("".join(own), "utf-8")
+    return [f"data.{split}={folder / split}.txt" for split in ("train", "valid", "test")]
 
 
 def xz_bits(text: bytes) -> int:
@@ -40,27 +35,29 @@ def lmtrain(*args: object) -> str:
     return subprocess.check_output([sys.executable, "-m", "lmtrain", *map(str, args)], text=True)
 
 
+def bits_per_byte(model: Path, text: Path) -> float:
+    return json.loads(lmtrain("eval", model, "--data", text, "--json"))["bits_per_byte"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("language", choices=("english", "chinese"))
-    parser.add_argument("--vocabularies", nargs="*", choices=VOCABULARIES, default=list(VOCABULARIES))
-    parser.add_argument("--fortunes", type=Path, default="/usr/share/games/fortunes")
-    parser.add_argument("--out", type=Path, default="runs/fortunes")
-    parser.add_argument("--set", nargs="*", default=[], metavar="key=value", help="overrides of the config")
+    parser.add_argument("texts", nargs="+", type=Path)
+    parser.add_argument("--out", type=Path, default="runs/texts")
     args = parser.parse_args()
-    write_splits(args.fortunes, args.language, folder := args.out / args.language)
-    train, test = ((folder / f"{split}.txt").read_bytes() for split in ("train", "test"))
-    print(f"{len(train):,} bytes of training text, and {len(test):,} of test text")
-    alone, primed = xz_bits(test) / len(test), (xz_bits(train + test) - xz_bits(train)) / len(test)
-    print(f"xz -9e: {alone:.3f} bits per byte, or {primed:.3f} after the training text", flush=True)
-    for name in args.vocabularies:
-        keys = [f"data.{split}={folder / split}.txt" for split in ("train", "valid", "test")] + args.set
-        lmtrain(
-            "fit", "--config", "text", *keys, *VOCABULARIES[name], f"run.dir={folder / name}", "wandb.mode=disabled"
-        )
-        result = json.loads(lmtrain("eval", folder / name, "--split", "test", "--json"))
-        unknown = result["oov"] / result["tokens"]
-        print(f"{name}: {result['bits_per_byte']:.3f} bits per byte, {unknown:.2%} of tokens unknown", flush=True)
+    for text in args.texts:
+        keys = write_splits(text, folder := args.out / text.stem)
+        keys += [f"data.cache_dir={folder / 'cache'}"]
+        train, test = ((folder / f"{split}.txt").read_bytes() for split in ("train", "test"))
+        start = time.perf_counter()
+        lmtrain("fit", *keys, f"run.dir={folder / 'run'}", "wandb.mode=disabled")
+        seconds = time.perf_counter() - start
+        lmtrain("ngram", *keys, "vocab.split=characters", "--order", 6, "--out", folder / "characters.ngram")
+        lmtrain("ngram", "--config", "text", *keys, "--order", 5, "--out", folder / "tokens.ngram")
+        models = {"lmtrain": "run", "6-gram of characters": "characters.ngram", "5-gram of tokens": "tokens.ngram"}
+        found = {name: bits_per_byte(folder / model, folder / "test.txt") for name, model in models.items()}
+        found["xz after the training text"] = (xz_bits(train + test) - xz_bits(train)) / len(test)
+        results = ", ".join(f"{name} {bits:.3f}" for name, bits in found.items())
+        print(f"{text.name}, {len(train):,} bytes, {seconds:.0f} s: {results}", flush=True)
 
 
 if __name__ == "__main__":

@@ -36,12 +36,25 @@ def config_of_run(args: argparse.Namespace) -> "Config":
 
     folder = Path(config.run.dir).expanduser()
     if not (folder.is_dir() and is_run(folder) and (folder / "config.yaml").exists()):
+        if config.run.recipe == "auto":
+            plain = load_config(args.config, [*args.overrides, "run.recipe=plain"]).flat()
+            chosen = _differences(config, {key: value for key, value in plain.items() if not key.startswith("run.")})
+            if chosen:
+                say(f"for this text, the recipe chose {chosen}")
         return config
     continued = continued_config(args.config, args.overrides, load_config(str(folder / "config.yaml")))
-    continued.run.dir, fresh = config.run.dir, config.flat()
-    if own := [f"{key}={value}" for key, value in continued.flat().items() if value != fresh.get(key)]:
-        say(f"the run in {folder} keeps its own {', '.join(own)}")
+    continued.run.dir = config.run.dir
+    if own := _differences(continued, config.flat()):
+        say(f"the run in {folder} keeps its own {own}")
     return continued
+
+
+def _differences(config: "Config", other: dict[str, object]) -> str:
+    """As overrides."""
+    differing = {key: value for key, value in config.flat().items() if value != other.get(key, value)}
+    return " ".join(
+        f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in differing.items()
+    )
 
 
 def _print_plan(config: "Config", as_json: bool) -> int:

@@ -36,7 +36,8 @@ def run(args: argparse.Namespace) -> None:
     from lmtrain.config.loader import config_files, load_config
 
     texts = [word for word in args.overrides if "=" not in word or os.path.exists(word)]
-    config = load_config(args.config, [word for word in args.overrides if word not in texts])
+    plain = [] if args.config else ["run.recipe=plain"]  # words between spaces, as other n-gram toolkits take them
+    config = load_config(args.config, plain + [word for word in args.overrides if word not in texts])
     inputs = [*config_files(args.config), *config.input_files()]
     if texts:
         config.data = replace(config.data, dataset=None, train=texts, valid=[], test=[])

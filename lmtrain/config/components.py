@@ -1,7 +1,7 @@
 """The built-in components' names and options. They live apart from the components so that they load without torch."""
 
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from lmtrain.config import BandOptions, Options, Registry, option
 from lmtrain.config.data import ModelVocab, VocabConfig
@@ -61,6 +61,9 @@ INPUTS = Registry(
 class AnyEncoderOptions(Options):
     """What an encoder's options say about the rest of the config."""
 
+    #: Whether it sees only `data.seq_len` tokens, and so needs long sequences.
+    has_window: ClassVar[bool] = False
+
     @classmethod
     def base_config(cls, given: dict[str, Any]) -> str | None:
         """A built-in config whose `data`, `head` and `optim` keys become the defaults. `given` is not yet checked."""
@@ -108,6 +111,8 @@ class RecurrentOptions(EncoderOptions):
 @dataclass
 class TransformerOptions(EncoderOptions):
     """A causal transformer. Its context is data.seq_len."""
+
+    has_window: ClassVar[bool] = True
 
     layers: int = option(4, "blocks", least=1)
     heads: int = option(4, "attention heads", least=1)

@@ -58,7 +58,7 @@ class VocabConfig(Options):
     learn: str | None = option(None, "learn max_size byte-level pieces, or 32,000", choices=("bpe", "unigram"))
     split: str = option(
         "whitespace",
-        "words parts punctuation from words; auto is words if few would be unknown, else characters",
+        "words parts punctuation from words; auto is words if few are unknown, else BPE or characters",
         choices=("whitespace", "words", "characters", "auto"),
     )
     lowercase: bool = option(False, "lowercase the text")

@@ -19,8 +19,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lmtrain.config.data import SPLITS
+from lmtrain.config.recipe import DEFAULT_INPUT, recipe_for
 from lmtrain.config.schema import COMPONENTS, FREE_KEYS, LOCATION_KEYS, SECTIONS, Config
-from lmtrain.config.sizing import register_resolver
 from lmtrain.runtime.errors import InputError, unknown
 from lmtrain.runtime.files import read_text
 
@@ -83,6 +83,7 @@ def continued_config(source: str | None, overrides: Sequence[str], stored: Confi
         section: {key: value for key, value in keys.items() if not f"{section}.{key}".startswith(left_out)}
         for section, keys in values.items()
     }
+    kept["trainer"]["max_epochs"] = stored.trainer.max_epochs  # it may be a default, and it shapes the rate's decay
     return _loaded([*layers[:built_in], kept, *layers[built_in:]])
 
 
@@ -91,7 +92,7 @@ def _layers(source: str | None, overrides: Sequence[str]) -> tuple[list[Layer], 
     if isinstance(overrides, str):
         raise InputError(f"overrides must be a list, as in [{overrides!r}]")
     if source is None:
-        return [_override_layer(overrides)], 0
+        return [{"run": {"recipe": "auto"}}, _override_layer(overrides)], 1
     files = _read_layers(path := _locate(source, Path()), ())
     built_in = len(list(takewhile(lambda file: file[0].resolve().parent == _BUILTIN.resolve(), files)))
     folder = {"run": {"dir": f"runs/{path.stem}"}}
@@ -208,6 +209,11 @@ def _resolved_over_base(layers: list[Layer]) -> Config:
     if base := options.base_config(encoder):
         defaults = _merged([layer for _, layer in _read_layers(builtin_configs()[base], ())])
         merged = _merged([{section: defaults[section] for section in ("data", "head", "optim")}, *layers])
+    data, has_width = merged.get("data", {}), hasattr(options, "dim")  # a `transformers` model has its own sizes
+    if merged.get("run", {}).get("recipe") == "auto" and (data.get("train") or data.get("dataset")) and has_width:
+        merged["input"] = {"name": DEFAULT_INPUT} | merged.get("input", {})
+        recipe = recipe_for(config_from_dict(_resolve(merged)), merged)
+        merged = {section: recipe.get(section, {}) | merged.get(section, {}) for section in SECTIONS}
     return config_from_dict(_resolve(merged))
 
 
@@ -260,7 +266,6 @@ def _resolve(merged: Layer) -> Layer:
         section: {key: value for each in group for key, value in asdict(each()).items()} | merged.get(section, {})
         for section, group in classes.items()
     }
-    register_resolver()
     try:
         return typing.cast(Layer, OmegaConf.to_container(OmegaConf.create(complete), resolve=True))
     except OmegaConfBaseException as error:

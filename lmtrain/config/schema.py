@@ -36,6 +36,9 @@ LOCATION_KEYS = ("data.dataset", "data.name", "data.revision", *(f"data.{split}"
 class RunConfig(Options):
     dir: str = option("runs/default", "the run folder; without this key, runs/ and the config's name")
     seed: int = option(0, "seeds the weights, the tree, the batch order, dropout and sampling", least=0, below=2**32)
+    recipe: str = option(
+        "plain", "auto, as without --config, sizes the model to the text in keys left unset", choices=("plain", "auto")
+    )
     init_from: str | None = option(None, "a model whose embeddings and encoder this run starts from")
 
 
@@ -95,7 +98,9 @@ class TrainerConfig(Options):
     val_every_steps: int | None = option(None, "steps between validations; else after each epoch", least=1)
     log_every_steps: int = option(50, "steps between rows of training metrics", least=1)
     patience: int | None = option(None, "stop after this many validations in a row that are not the best", least=1)
-    max_time: str | None = option(None, "stop after this long, over all restarts: seconds, or [[DD:]HH:]MM:SS")
+    max_time: str | None = option(
+        None, "end the run and its decay by then, over all restarts: seconds, or [[DD:]HH:]MM:SS"
+    )
     profiler: str | None = option(None, "writes its report into the run folder", choices=PROFILERS)
     callbacks: list[Any] = option([], "more Lightning callbacks: class paths, or {class_path: ..., init_args: {...}}")
     loggers: list[Any] = option([], "more Lightning loggers, given in the same way")

@@ -78,7 +78,7 @@ def prepare(
     if data.streaming and is_on_hub(data.dataset):  # unlike a cached text, it needs the Hub in any case
         commit = commit or commit_of(data.dataset or "", data.revision)
     files = [checksum(path) for path in _vocabulary_files(vocab)]
-    sample = (data.streaming or vocab.learn) and [data.streaming, data.sample_words]
+    sample = (data.streaming or vocab.learn or vocab.split == "auto") and [data.streaming, data.sample_words]
     key = [_VERSION, train.identity(), valid and valid.identity(), data.mode, asdict(vocab), files, sample]
 
     def cached(key: list[object], stored: Vocabulary | None) -> Prepared:

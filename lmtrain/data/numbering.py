@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing
@@ -28,7 +29,9 @@ from lmtrain.data.vocabulary_files import (
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
 
-_DEFAULT_PIECES = 32_000
+_DEFAULT_PIECES, _FEWEST_PIECES = 32_000, 300
+_FEWEST_CHARACTERS = 60_000  # from which pieces are learned
+_PIECES_BY_ROOT = 4  # times the square root of the text's length
 _CHARACTERS_A_WORD = 6  # turns data.sample_words into an amount of text, in scripts with or without spaces
 _SPACING_CHARACTERS = 1 << 20
 # `split=auto` looks at more and more text. It gives up on words above the second share of unknown tokens.
@@ -44,7 +47,7 @@ class Numbering:
     ) -> None:
         """`stored` is the vocabulary of the run that is being continued, and `state` that of a killed job."""
         self._vocab = vocab
-        self._splitting = stored.splitting if stored else choose_splitting(vocab, train)
+        self._splitting, vocab = (stored.splitting, vocab) if stored else choose_tokens(vocab, train)
         if state and state["fixed"]:  # pieces that were learned again might differ
             self._fixed: Vocabulary | None = Vocabulary.from_json(state["fixed"], "the cache")
         elif stored and not (vocab.file and stored.rules == TODAY):  # a file is read again, so that a change shows
@@ -110,17 +113,25 @@ def _beginning(source: Source, characters: int) -> Iterator[list[str]]:
                 return
 
 
-def choose_splitting(vocab: VocabConfig, source: Source) -> Splitting:
-    is_fixed = vocab.file or vocab.tokenizer or vocab.learn
+def choose_tokens(vocab: VocabConfig, source: Source) -> tuple[Splitting, VocabConfig]:
+    """Settles `split=auto`: words as they stand, words apart from punctuation, or else learned pieces or characters."""
     splitting = Splitting("whitespace" if vocab.split == "auto" else vocab.split, vocab.lowercase, vocab.normalize)
-    if vocab.split == "auto" and not is_fixed:
-        splitting = Splitting("words", vocab.lowercase, vocab.normalize)
-        if (share := _unknown_share(splitting, source, vocab)) > _AUTO_STAGES[-1][1]:
-            say(f"about {share:.0%} of the tokens would be unknown words, so the text is split into characters")
-            return Splitting("characters", vocab.lowercase, vocab.normalize)
+    if vocab.split == "auto" and not (vocab.file or vocab.tokenizer or vocab.learn):
+        in_words = replace(splitting, split="words")
+        if _unknown_share(splitting, source, vocab) <= _AUTO_STAGES[-1][1]:
+            return splitting, vocab
+        if (share := _unknown_share(in_words, source, vocab)) > _AUTO_STAGES[-1][1]:
+            characters = sum(len(row) for rows in _beginning(source, _AUTO_STAGES[-1][0]) for row in rows)
+            unit = "characters" if characters < _FEWEST_CHARACTERS else "pieces of words"
+            say(f"about {share:.0%} of the words would be unknown, so the text is split into {unit}")
+            if unit == "characters":
+                return replace(splitting, split=unit), vocab
+            pieces = min(round(_PIECES_BY_ROOT * math.sqrt(characters)), vocab.max_size or _DEFAULT_PIECES)
+            return splitting, replace(vocab, learn="bpe", max_size=max(pieces, _FEWEST_PIECES))
+        splitting = in_words
     if splitting.split == "words":
-        return with_spacing(splitting, [row for rows in _beginning(source, _SPACING_CHARACTERS) for row in rows])
-    return splitting
+        splitting = with_spacing(splitting, [row for rows in _beginning(source, _SPACING_CHARACTERS) for row in rows])
+    return splitting, vocab
 
 
 def _unknown_share(splitting: Splitting, source: Source, vocab: VocabConfig) -> float:

@@ -32,6 +32,7 @@ class Progress:
     best_step: int | None = None
     best_nll: float = math.inf
     validations_since_best: int = 0
+    deadline: list[float] = field(default_factory=list)  # once planned: max_time, the step of planning, the last step
     # Sums since the last row of training metrics.
     window_loss: float = 0.0
     window_tokens: int = 0

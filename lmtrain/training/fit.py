@@ -108,7 +108,7 @@ def _run(config: Config, device: torch.device, more_callbacks: Sequence[Callback
         with ranks.together():  # only now, so that bad input leaves no folder
             if ranks.place().rank == 0:
                 folder.lock()
-        timer = [TimeLimit(options.max_seconds)] if options.max_seconds else []
+        timer = [TimeLimit(limits)] if options.max_seconds else []
         callbacks = [Preemption(), *timer, *callbacks, cadence, Throughput(), ProgressReport(report_last=False), folder]
         with ranks.together():
             step = checkpoint.run.progress.step if checkpoint else 0

@@ -197,6 +197,10 @@ class LanguageModelModule(LightningModule):
         self.read_losses()
         self._carried, self.steps = self.carried, None
 
+    def end_sooner(self, first: int, last: int) -> None:
+        self.schedule.end_sooner(first, last)
+        self._steps().set_rates()
+
     def writes_row(self) -> bool:
         """Whether the loggers get the metrics of the batch that just ended."""
         every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]

@@ -122,6 +122,8 @@ def make_plan(config: Config, data: TextDataModule, on_gpus: bool, saved: Checkp
         "activations": _activation_bytes(model, config, len(data.prepared.valid), on_gpus),
         "libraries": _CUDA_CONTEXT_BYTES if on_gpus else _resident_bytes() + _FIRST_STEP_BYTES,
     }
+    if sharded & set(model.encoder.parameters()):
+        memory["gathered weights"] = _gathered_bytes(model, on_gpus)
     names = dict(model.named_parameters(remove_duplicate=False))
     others = sum(tensor.nbytes for name, tensor in model.state_dict().items() if name not in names)
     checkpoint = _FLOAT * (sum(weights.values()) + sum(moments.values())) + others + _facts_bytes(model, config, data)
@@ -155,6 +157,12 @@ def _sharded(model: LanguageModel, config: Config) -> set[Tensor]:
     parts = [part for part in model.modules() if isinstance(part, Table) and part.asks_for_sharding]
     parts += [model.encoder] * config.trainer.shard_encoder  # type: ignore[list-item]
     return {param for part in parts for param in part.parameters()}
+
+
+def _gathered_bytes(model: LanguageModel, on_gpus: bool) -> int:
+    """Two blocks of a sharded encoder, and their gradients. A CPU rank also keeps the memory in which it built all."""
+    blocks = [sum(param.nbytes for param in block.parameters()) for block in model.encoder.blocks_to_shard()]
+    return 4 * max(blocks, default=0) + (0 if on_gpus else sum(blocks))
 
 
 def _gradient_sizes(model: LanguageModel, config: Config, sharded: set[Tensor], on_gpus: bool) -> dict[Tensor, int]:

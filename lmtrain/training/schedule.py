@@ -11,19 +11,26 @@ from lmtrain.storage.run_state import Progress
 class Limits(NamedTuple):
     max_steps: int | None
     max_epochs: int | None
+    max_seconds: float | None = None
 
     @classmethod
     def of(cls, options: TrainerConfig) -> "Limits":
-        return cls(options.max_steps, options.max_epochs or (None if options.max_steps else 1))
+        return cls(options.max_steps, options.max_epochs or (None if options.max_steps else 1), options.max_seconds)
 
     def are_reached(self, progress: Progress) -> bool:
-        return progress.step >= (self.max_steps or math.inf) or progress.epochs >= (self.max_epochs or math.inf)
+        last = min([self.max_steps or math.inf, *self.planned(progress)[1:]])
+        return progress.step >= last or progress.epochs >= (self.max_epochs or math.inf)
+
+    def planned(self, progress: Progress) -> list[float]:
+        """[the step at which the run was fitted to its deadline, its last step], or nothing."""
+        return progress.deadline[1:] if progress.deadline[:1] == [self.max_seconds] else []
 
 
 class Schedule:
     def __init__(self, optim: OptimConfig, limits: Limits, accumulate: int, batches_per_epoch: int | None) -> None:
         """A stream's `batches_per_epoch` is an estimate, or unknown. It sets the rate, never where the run ends."""
         self._optim, self.limits, by_epochs = optim, limits, None
+        self._deadline: tuple[int, int] | None = None
         if limits.max_epochs and batches_per_epoch:
             by_epochs = limits.max_epochs * -(-batches_per_epoch // accumulate)
         self.steps = min(filter(None, (by_epochs, limits.max_steps)), default=None)
@@ -33,8 +40,23 @@ class Schedule:
         if self.decay_steps is None and has_end:
             raise InputError("the run's length is unknown, so optim.decay needs optim.decay_steps or trainer.max_steps")
 
+    @property
+    def can_end_sooner(self) -> bool:
+        """Whether its decay ends with the run, and so would follow a deadline."""
+        return self.decay_steps is not None and not self._optim.decay_steps
+
+    def end_sooner(self, first: int, last: int) -> None:
+        """From step `first`, the rate falls in a straight line to its floor at step `last`."""
+        self._deadline, self.steps = (first, last), last
+
     def rate_factor(self, step: int) -> float:
         """For the step that follows `step` finished ones."""
+        if self._deadline is None or step <= self._deadline[0]:
+            return self._factor(step)
+        (first, last), floor = self._deadline, self._optim.floor
+        return floor + (self._factor(first) - floor) * max(0.0, (last - step) / (last - first))
+
+    def _factor(self, step: int) -> float:
         optim, warmup = self._optim, self._optim.warmup_steps
         if step < warmup:
             return (step + 1) / warmup

@@ -73,7 +73,7 @@ class Steps:
                 self._optimizer.capacities = self._capacities = Capacities(exchanges, model.device)
             if self._optimizer.steps_on_device():  # replicated rows must first be exchanged, as COO tensors
                 persistent.write_directly(own if ranks.place() == ranks.ALONE else sharded)
-        self._set_rates()
+        self.set_rates()
 
     @property
     def is_accumulating(self) -> bool:
@@ -127,7 +127,7 @@ class Steps:
         loss, squares = Download(sum(losses[1:], losses[0])), self._optimizer.squares if self._optimizer else None
         self._queued.append(_Queued(self._step, self._first_batch, items, self.carried, loss, squares))
         self._step, self._first_batch, self.carried = self._step + 1, self._first_batch + len(items), states[-1]
-        self._set_rates()
+        self.set_rates()
         return items
 
     def settle(self, but: int = 0) -> None:
@@ -171,7 +171,7 @@ class Steps:
         self._queued, self._batches = deque(), []
         self._step, self._first_batch, self.carried = skipped[0].step, skipped[0].first_batch, skipped[0].carried
         optimizer.confirm_steps()
-        self._set_rates()
+        self.set_rates()
         trainer, module = self._trainer, self._trainer.lightning_module
         for each in skipped:
             self._accumulate(each.items, is_whole=True)
@@ -191,7 +191,7 @@ class Steps:
                 loss = strategy.training_step(item, item.number)
                 ((loss["loss"] if isinstance(loss, dict) else loss) / self._trainer.accumulate_grad_batches).backward()
 
-    def _set_rates(self) -> None:
+    def set_rates(self) -> None:
         if self._optimizer is not None:
             self._optimizer.scale_rates(self._schedule.rate_factor(self._step))
 

@@ -26,7 +26,7 @@ def prepare(config):
 
 def prepared(train, *overrides):
     Path("valid.txt").write_text("the dog <unk>\n")
-    return prepare(load_config(None, [f"data.train={train}", "data.valid=valid.txt", *overrides]))
+    return prepare(load_config(None, [f"data.train={train}", "data.valid=valid.txt", "run.recipe=plain", *overrides]))
 
 
 def spelled(data, split="train"):
@@ -144,6 +144,7 @@ def test_cache_is_shared_until_the_text_or_an_option_changes(monkeypatch):
     Path("a.txt").write_text(CLEAN)
     Path("b.txt").write_text("the dog")
     keys = ["data.train=a.txt", "data.valid=b.txt"]
+    keys = [*keys, "run.recipe=plain"]
     first = prepare(load_config(None, keys)).folder
     with monkeypatch.context() as patch:
         patch.setattr(cache, "_build", lambda *_: pytest.fail("the text was read again"))

@@ -20,7 +20,9 @@ from lmtrain.training import LanguageModelModule, TextDataModule, datamodule
 def test_an_earlier_run_s_text_gives_its_old_tokens(row, earlier, now):
     Path("rows").write_text(f"{row}\n")
     Path("valid.txt").write_text("new\n")
-    config = lmtrain.load_config(None, ["data.train=rows", "data.valid=valid.txt", "vocab.lowercase=true"])
+    config = lmtrain.load_config(
+        None, ["data.train=rows", "data.valid=valid.txt", "vocab.lowercase=true", "run.recipe=plain"]
+    )
 
     def tokens(stored):
         data = prepare(config.data, config.vocab, stored)

@@ -18,7 +18,7 @@ SHORT = "trainer.max_steps=3"
 
 
 def prepared(*keys):
-    return TextDataModule(lmtrain.load_config(None, keys)).prepared
+    return TextDataModule(lmtrain.load_config(None, ["run.recipe=plain", *keys])).prepared
 
 
 def spelled(data, split):

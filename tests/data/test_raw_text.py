@@ -32,7 +32,7 @@ def written(text):
 
 
 def prepared(text, *keys):
-    config = lmtrain.load_config(None, [*written(text), *keys])
+    config = lmtrain.load_config(None, ["run.recipe=plain", *written(text), *keys])
     return prepare(config.data, config.vocab)
 
 
@@ -192,7 +192,7 @@ def test_a_model_cannot_win_by_knowing_no_words(train, cli):
 @pytest.mark.parametrize(
     ("text", "split"),
     [
-        (PROSE, "words"),
+        (PROSE, "whitespace"),
         ("".join(f"{chr(0x4E00 + row % 50)}日依山{chr(0x4F00 + row // 50)}。\n" for row in range(400)), "characters"),
     ],
     ids=["English", "Chinese"],

@@ -239,7 +239,7 @@ class CountEachStep(Callback):
 
 
 def fitted(overrides, steps, callbacks=(), device=DEVICE):
-    config = load_config(None, [*TINY, "data.batch_size=2", "optim.eps=1e-4", *overrides])
+    config = load_config(None, [*TINY, "data.batch_size=2", "data.seq_len=4", "optim.eps=1e-4", *overrides])
     module = LanguageModelModule(config, data := TextDataModule(config))
     place = {"strategy": SingleDeviceStrategy(DEVICE, StandInAccelerator())} if device == DEVICE else {}
     quiet = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False, "limit_val_batches": 0}
@@ -247,7 +247,7 @@ def fitted(overrides, steps, callbacks=(), device=DEVICE):
     return module
 
 
-RECIPE = ["input.name=features", "input.ngram_rows=99", "head.tree=learned_classes", "head.copy_window=9"]
+RECIPE = ["input.name=features", "input.ngram_rows=99", "head.tree=learned_classes", "head.copy_window=5"]
 FIT_OVERRIDES = [
     [*RECIPE, "head.maxent_order=2", "head.maxent_size=99", "data.mode=sentences"],
     ["input.name=features", "input.ngram_rows=99", "input.character_order=3", "input.classes=4", "optim.name=muon"],

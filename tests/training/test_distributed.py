@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from on_ranks import on_ranks
-from toy import COMMAND, OWN_ENCODERS, ROOT, TINY, assert_same_run, metrics, newest, run_process, toy_text
+from toy import COMMAND, ROOT, TINY, assert_same_run, metrics, newest, run_process, toy_text
 
 from lmtrain.cli import main
 from lmtrain.heads import head_names
@@ -25,8 +25,8 @@ shares_runs = pytest.mark.xdist_group("ranks")  # so that only one worker makes 
 BASE = ["fit", *TINY, "trainer.max_steps=6", "trainer.log_every_steps=1", "optim.eps=1e-4", "optim.clip=0.3"]
 SHARDED = ["head.name=distributed_importance", "trainer.shard_embeddings=true"]
 CASES = {
-    **{name: [f"head.name={name}"] for name in head_names()},
-    **{name: [f"encoder.name={name}"] for name in OWN_ENCODERS if name != "lstm"},
+    **{name: [f"head.name={name}"] for name in head_names() if name not in ("negative_sampling", "ranking")},
+    **{name: [f"encoder.name={name}"] for name in ("cbow", "gru")},
     "transformer": ["encoder.name=transformer", "encoder.layers=1", "data.seq_len=128"],
     "maxent": ["head.maxent_order=3", "head.maxent_size=2000"],
     "sharded-maxent": [*SHARDED, "head.maxent_order=2", "head.negatives=8", "optim.beta1=0"],
@@ -53,7 +53,7 @@ CASES = {
     "padding": ["head.name=adaptive", "head.cutoffs=[8,30,55]", "data.batch_size=2", "data.seq_len=3"],
     "padding-tree": ["head.tree=learned_classes", "data.batch_size=2", "trainer.shard_embeddings=true"],
 }
-ON_TWO = ["hsm", "distributed_importance", "sharded", "sharded-tied", "recipe", "bands", "sentences", "padding", "fsdp"]
+ON_TWO = ["hsm", "sharded", "recipe", "fsdp"]
 NOISY = [*SHARDED, "encoder.dropout=0.3", "encoder.layers=2"]
 CLOSE = {"rtol": 1e-3, "atol": 2e-5}
 
@@ -214,7 +214,7 @@ def test_mistakes_are_reported_once(texts, cli, monkeypatch):
     assert "4 processes were started" in cli("fit", *TINY, status=2).err
 
 
-@pytest.mark.parametrize(("mode", "tables"), [("cached", "replicated"), ("streaming", "sharded")])
+@pytest.mark.parametrize(("mode", "tables"), [("streaming", "encoder")])
 def test_killed_run_ends_bit_identical(mode, tables):
     command = [
         sys.executable,

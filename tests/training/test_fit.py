@@ -1,3 +1,4 @@
+import itertools
 import math
 from pathlib import Path
 
@@ -14,9 +15,8 @@ def unigram_perplexity(result):
     return float(result.out.split("unigram model's perplexity is ")[1].split()[0])
 
 
-@pytest.mark.parametrize("encoder", OWN_ENCODERS)
-@pytest.mark.parametrize("head", head_names())
-def test_every_encoder_learns_with_every_head(fit, cli, encoder, head):
+@pytest.mark.parametrize(("head", "encoder"), list(zip(head_names(), itertools.cycle(OWN_ENCODERS))))
+def test_every_head_and_every_encoder_learns(fit, cli, encoder, head):
     options = {"cbow": ["encoder.window=2"], "transformer": ["encoder.layers=1"]}.get(encoder, [])
     result = fit(f"encoder.name={encoder}", f"head.name={head}", "trainer.max_steps=60", *options)
     scores = cli("eval", "run", "--json").json

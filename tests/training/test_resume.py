@@ -184,7 +184,7 @@ def test_a_runs_own_config_wins_over_later_defaults_but_not_over_the_user(cli, t
     cli(*command, "trainer.max_steps=3")
     (recipes / "recipe.yaml").write_text("optim: {clip: 0.9}\nencoder: {layers: 2}")
     assert "optim.clip: 0.2 -> 0.9" in cli(*command, "optim.clip=0.9", status=2).err
-    assert "keeps its own encoder.layers=1, optim.clip=0.2" in cli(*command, "trainer.max_steps=6").err
+    assert "keeps its own encoder.layers=1 optim.clip=0.2" in cli(*command, "trainer.max_steps=6").err
     assert_same_run("run", "unbroken")
     (recipes / "recipe.yaml").write_text("head: {name: softmax}")
     assert "head.name: hsm -> softmax" in cli(*command, status=2).err

@@ -66,8 +66,8 @@ def paused_at(step):
 
 
 def untimed(rows):
-    timed = ("seconds", "train/tokens_per_s", "train/peak_memory_mb")
-    return [{key: value for key, value in row.items() if key not in timed} for row in rows]
+    timed = ("seconds", "train/tokens_per_s", "train/peak_memory_mb", "time/")
+    return [{key: value for key, value in row.items() if not key.startswith(timed)} for row in rows]
 
 
 def test_server_gets_each_row_once_through_kills_and_its_own_absence(server, fit, monkeypatch):

@@ -1,0 +1,112 @@
+"""The default recipe, and a run's deadline."""
+
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+from lightning.pytorch import Callback
+from toy import TINY, assert_same_run, metrics, newest, toy_text
+
+from lmtrain import load_config
+from lmtrain.config import recipe
+from lmtrain.config.components import ENCODERS, HEADS, INPUTS
+from lmtrain.training import fit as training
+from lmtrain.training.cadence import TimeLimit
+
+QUIET = ["run.dir=run", "wandb.mode=disabled", "trainer.accelerator=cpu"]
+
+
+def chosen(monkeypatch, size, *overrides):
+    monkeypatch.setattr(recipe, "text_bytes", lambda config: size)
+    return load_config(None, ["data.train=any.txt", *QUIET, *overrides]).flat()
+
+
+def test_more_text_gets_a_wider_model_larger_batches_fewer_passes_and_less_dropout(monkeypatch):
+    configs = [chosen(monkeypatch, 10**power) for power in range(2, 12)]
+    for key, grows in {"encoder.dim": 1, "data.batch_size": 1, "trainer.max_epochs": -1, "encoder.dropout": -1}.items():
+        values = [grows * config[key] for config in configs]
+        assert values == sorted(values) and values[0] < values[-1], key
+    assert chosen(monkeypatch, 10**9, "trainer.accelerator=gpu")["encoder.dim"] > configs[7]["encoder.dim"]
+    assert chosen(monkeypatch, 10**9, "trainer.max_time=60")["encoder.dim"] < configs[7]["encoder.dim"]
+
+
+def test_another_head_changes_only_the_head(monkeypatch):
+    def others(name):
+        return {k: v for k, v in chosen(monkeypatch, 10**6, f"head.name={name}").items() if not k.startswith("head.")}
+
+    assert all(others(name) == others("hsm") for name in HEADS.names())
+
+
+def test_the_users_keys_win_and_the_rest_follow_them(monkeypatch):
+    usual, wide = chosen(monkeypatch, 10**6), chosen(monkeypatch, 10**6, "encoder.dim=1024", "head.copy_window=0")
+    assert (wide["encoder.dim"], wide["head.copy_window"]) == (1024, 0) and wide["optim.lr"] < usual["optim.lr"]
+    assert chosen(monkeypatch, 10**6, "data.seq_len=128")["data.batch_size"] < usual["data.batch_size"]
+    assert chosen(monkeypatch, 10**6, "input.word_order=3")["input.word_order"] == 3
+    assert chosen(monkeypatch, 10**6, "vocab.min_count=2")["vocab.split"] == "whitespace"
+    assert chosen(monkeypatch, 10**6, "trainer.max_steps=99999")["trainer.max_epochs"] is None
+    assert chosen(monkeypatch, 10**6, "data.streaming=true")["optim.decay"] == "none"
+    Path("mine.yaml").write_text("data: {train: any.txt}")
+    assert (
+        load_config("mine.yaml").input.name == chosen(monkeypatch, 10**6, "run.recipe=plain")["input.name"] == "table"
+    )
+    Path("mine.yaml").write_text("extends: text\ndata: {train: any.txt}")
+    assert load_config("mine.yaml", QUIET).flat() == usual
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        *([f"encoder.name={name}"] for name in ENCODERS.names() if name not in ("hf", "lstm")),
+        *([f"input.name={name}"] for name in INPUTS.names() if name != "features"),
+        *([f"head.name={name}"] for name in ("softmax", "importance", "adaptive")),
+        ["encoder.name=cbow", "encoder.two_sided=true"],
+    ],
+)
+def test_one_key_alone_works(cli, keys):
+    Path("train.txt").write_text(toy_text(200))
+    result = cli("fit", "data.train=train.txt", *QUIET, "trainer.max_steps=2", *keys)
+    assert "the recipe chose data.batch_size=" in result.err
+
+
+@pytest.mark.parametrize(
+    ("marks", "letters", "expected"),
+    [("", 0, "whitespace"), (",.;:!?()", 0, "words"), ("", 3, "characters"), ("", 40, "bpe")],
+)
+def test_tokens_are_words_unless_many_would_be_unknown(cli, marks, letters, expected):
+    chance = random.Random(0)
+
+    def changed(word):
+        return word + "".join(chance.choices("uvwxyzäö", k=letters) + chance.choices(marks, k=2 * bool(marks)))
+
+    Path("train.txt").write_text("\n".join(" ".join(map(changed, row.split())) for row in toy_text(200).splitlines()))
+    cli("fit", "data.train=train.txt", *QUIET, "trainer.max_steps=1")
+    vocabulary = newest("run").vocabulary
+    assert ("bpe" if vocabulary.tokenizer_json else vocabulary.splitting.split) == expected
+
+
+def test_a_run_of_the_plain_recipe_is_finished_by_the_same_command(cli, texts):
+    command = ["fit", "data.train=train.txt", *QUIET[1:], "encoder.dim=8"]
+    cli(*command, "run.recipe=plain", "run.dir=unbroken")
+    cli(*command, "run.recipe=plain", "trainer.max_steps=1")
+    stored = Path("runs/default/config.yaml")
+    stored.write_text(stored.read_text().replace("  recipe: plain\n", ""))  # as earlier releases wrote it
+    cli(*command)
+    assert_same_run("runs/default", "unbroken")
+
+
+def test_the_rate_decays_to_meet_a_deadline_and_a_resumed_run_keeps_that_plan(texts, monkeypatch):
+    """The clock takes a second for each step."""
+    monkeypatch.setattr(TimeLimit, "time_elapsed", lambda timer, stage=None: float(seen[-1]))
+    seen, clock = [0], Callback()
+    clock.on_before_backward = lambda trainer, *_: seen.append(trainer.global_step + 1)
+    keys = [*TINY, "optim.decay=linear", "trainer.max_epochs=9", "trainer.max_time=50", "trainer.log_every_steps=1"]
+    training.fit(load_config(None, [*keys, "checkpoint.every_steps=20", "checkpoint.keep=9"]), [clock])
+    rates = metrics("run", "train/lr")
+    assert max(rates) == 49 and rates[11] > 0.98 * 0.02 and rates[49] == pytest.approx(rates[12] / 38)
+    shutil.copytree("run", "resumed", symlinks=True)
+    for step in (40, 49):
+        Path(f"resumed/step-{step:08d}.ckpt").unlink()
+    monkeypatch.setattr(TimeLimit, "time_elapsed", lambda timer, stage=None: 0.0)  # on a far faster machine
+    training.fit(load_config(None, [*keys, "run.dir=resumed"]))
+    assert_same_run("run", "resumed")
