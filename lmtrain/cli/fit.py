@@ -37,7 +37,8 @@ def config_of_run(args: argparse.Namespace) -> "Config":
     folder = Path(config.run.dir).expanduser()
     if not (folder.is_dir() and is_run(folder) and (folder / "config.yaml").exists()):
         if config.run.recipe == "auto":
-            plain = load_config(args.config, [*args.overrides, "run.recipe=plain"]).flat()
+            unsized = [*args.overrides, "run.recipe=plain", f"input.name={config.input.name}"]
+            plain = load_config(args.config, unsized).flat()
             chosen = _differences(config, {key: value for key, value in plain.items() if not key.startswith("run.")})
             if chosen:
                 say(f"for this text, the recipe chose {chosen}")

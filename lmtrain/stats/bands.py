@@ -12,7 +12,7 @@ from lmtrain.stats import WordCounts
 
 _NARROWEST = 8
 _CANDIDATES = 200
-_LOGIT_OVERHEAD = 16  # its exponential and its memory traffic take as long as this many more columns
+_LOGIT_OVERHEAD = 48  # its exponential and its memory traffic take as long as this many more columns
 
 
 class BandWeights(NamedTuple):

@@ -60,6 +60,7 @@ def test_the_users_keys_win_and_the_rest_follow_them(monkeypatch):
         *([f"encoder.name={name}"] for name in ENCODERS.names() if name not in ("hf", "lstm")),
         *([f"input.name={name}"] for name in INPUTS.names() if name != "features"),
         *([f"head.name={name}"] for name in ("softmax", "importance", "adaptive")),
+        ["input.word_order=3"],
         ["encoder.name=cbow", "encoder.two_sided=true"],
     ],
 )

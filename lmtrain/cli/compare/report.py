@@ -47,7 +47,9 @@ def _results(run: Run, runs: list[Run], targets: Sequence[float], chosen: Sequen
     metrics = dict.fromkeys(name for each in runs for row in each.rows for name in row)
     if wrong := [name for name in names if name not in known and name not in metrics]:
         raise InputError(f"--columns: {unknown('column, key or metric', wrong[0], [*known, *metrics, *run.all_keys])}")
-    results = {name: known.get(name) or (run.value_at(name, best.get("step", math.inf)), 4) for name in names}
+    logged = {name: run.value_at(name, best.get("step", math.inf)) for name in names if name not in known}
+    known |= {name: (value, 0 if isinstance(value, int) else 4) for name, value in logged.items()}
+    results = {name: known[name] for name in names}
     return results | {f"seconds to {target:g}": (run.seconds_to(target), 1) for target in targets}
 
 

@@ -26,7 +26,7 @@ def chunk_elements(device: torch.device) -> int:
 
 def logits_held(rows: int, dim: int, device: torch.device) -> int:
     """In training. Narrow rows need fewer tokens at once, since their gradients are soon added."""
-    return max(min(_MIN_TRAINING_TOKENS, 2 * dim) * rows, chunk_elements(device))
+    return max(min(_MIN_TRAINING_TOKENS, 64 + 2 * dim) * rows, chunk_elements(device))
 
 
 def tiles(hidden: Tensor, rows: int) -> Iterator[tuple[slice, list[slice]]]:
