@@ -13,8 +13,9 @@ INTRODUCTION = """\
 # Config keys
 
 `scripts/make_reference.py` writes this page from the code. Set a key in [a config file](training.md#configs), or as
-`key=value` on the command line. These defaults apply unless your config sets another value. `lmtrain list` prints
-the same keys, and `lmtrain COMMAND --help` lists a command's flags."""
+`key=value` on the command line. These plain defaults apply unless your config, or
+[the default recipe](data.md#your-own-text), sets another value. `lmtrain list` prints the same keys,
+and `lmtrain COMMAND --help` lists a command's flags."""
 
 
 class Key(NamedTuple):
