@@ -55,10 +55,12 @@ def recipe_for(config: Config, given: Layer) -> Layer:
     affordable = size if on_gpu else min(size, _BYTES_PER_SECOND * (trainer.max_seconds or math.inf))
     sizes, scale = _interpolated(size, affordable), 2 if on_gpu and size > 10**6 else 1
     has_window = config.encoder_options.has_window
-    dim = config.encoder_options.dim if "dim" in given.get("encoder", {}) else 16 * round(scale * sizes.dim / 16)
+    unit = math.lcm(16, 2 * getattr(config.encoder_options, "heads", 1))
+    dim = unit * max(1, round(scale * sizes.dim / unit))
+    dim = config.encoder_options.dim if "dim" in given.get("encoder", {}) else dim
     seq_len = round(sizes.seq_len) * (4 if has_window else 1)
     seq_len = config.data.seq_len if "seq_len" in given.get("data", {}) else seq_len
-    tokens, step_tokens = size / _BYTES_PER_TOKEN, scale * trainer.world * sizes.batch_size * sizes.seq_len
+    tokens, step_tokens = size / _BYTES_PER_TOKEN, scale * sizes.batch_size * sizes.seq_len
     steps = trainer.max_steps or tokens * sizes.passes / step_tokens
     ngram_rows = round(min(max(tokens / _TOKENS_PER_NGRAM_ROW, _FEWEST_NGRAM_ROWS), _MOST_NGRAM_WEIGHTS / dim))
     vocab = {"split": "auto", "normalize": "nfc", "max_size": _MOST_WORDS if size >= _MOST_COUNTED else None}

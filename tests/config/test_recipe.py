@@ -42,6 +42,8 @@ def test_the_users_keys_win_and_the_rest_follow_them(monkeypatch):
     usual, wide = chosen(monkeypatch, 10**6), chosen(monkeypatch, 10**6, "encoder.dim=1024", "head.copy_window=0")
     assert (wide["encoder.dim"], wide["head.copy_window"]) == (1024, 0) and wide["optim.lr"] < usual["optim.lr"]
     assert chosen(monkeypatch, 10**6, "data.seq_len=128")["data.batch_size"] < usual["data.batch_size"]
+    assert chosen(monkeypatch, 10**6, "trainer.devices=4") == usual | {"trainer.devices": 4}
+    assert chosen(monkeypatch, 10**6, "encoder.name=transformer", "encoder.heads=32")["encoder.dim"] == 128
     assert chosen(monkeypatch, 10**6, "input.word_order=3")["input.word_order"] == 3
     assert chosen(monkeypatch, 10**6, "vocab.min_count=2")["vocab.split"] == "whitespace"
     assert chosen(monkeypatch, 10**6, "trainer.max_steps=99999")["trainer.max_epochs"] is None
