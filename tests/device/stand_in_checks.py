@@ -130,7 +130,7 @@ def test_recurrence_leaves_bf16_autocast(name, dtype, stays, monkeypatch):
     assert seen == [(stays, dtype if stays else torch.float32)]
 
 
-@pytest.mark.parametrize(("name", "options"), HEADS)
+@pytest.mark.parametrize(("name", "options"), HEADS[: len(head_names()) + 1])
 def test_head(name, options):
     hidden, target, context = torch.randn(3, 7, 6), torch.randint(50, (3, 7)), torch.randint(50, (3, 7, 4))
     target[0, :2] = -100

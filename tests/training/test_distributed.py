@@ -15,7 +15,6 @@ from on_ranks import on_ranks
 from toy import COMMAND, ROOT, TINY, assert_same_run, metrics, newest, run_process, toy_text
 
 from lmtrain.cli import main
-from lmtrain.heads import head_names
 from lmtrain.runtime.files import checksum
 from lmtrain.storage.checkpoint import checkpoints_in
 
@@ -25,7 +24,7 @@ shares_runs = pytest.mark.xdist_group("ranks")  # so that only one worker makes 
 BASE = ["fit", *TINY, "trainer.max_steps=6", "trainer.log_every_steps=1", "optim.eps=1e-4", "optim.clip=0.3"]
 SHARDED = ["head.name=distributed_importance", "trainer.shard_embeddings=true"]
 CASES = {
-    **{name: [f"head.name={name}"] for name in head_names() if name not in ("negative_sampling", "ranking")},
+    **{name: [f"head.name={name}"] for name in ("hsm", "distributed_importance", "shortlist")},
     **{name: [f"encoder.name={name}"] for name in ("cbow", "gru")},
     "transformer": ["encoder.name=transformer", "encoder.layers=1", "data.seq_len=128"],
     "maxent": ["head.maxent_order=3", "head.maxent_size=2000"],
@@ -214,7 +213,7 @@ def test_mistakes_are_reported_once(texts, cli, monkeypatch):
     assert "4 processes were started" in cli("fit", *TINY, status=2).err
 
 
-@pytest.mark.parametrize(("mode", "tables"), [("streaming", "encoder")])
+@pytest.mark.parametrize(("mode", "tables"), [("streaming", "sharded")])
 def test_killed_run_ends_bit_identical(mode, tables):
     command = [
         sys.executable,

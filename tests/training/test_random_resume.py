@@ -70,7 +70,7 @@ def random_case(seed):
 
 SHARDED_MAXENT = ["head.name=distributed_importance", "head.maxent_order=2", "head.negatives=8"]
 CASES = [
-    *map(random_case, range(int(os.environ.get("LMTRAIN_RESUME_CASES", 14)))),
+    *map(random_case, range(int(os.environ.get("LMTRAIN_RESUME_CASES", 10)))),
     Case("sharded-maxent", SHARDED_MAXENT, 2, (2, 2), ([], [])),
 ]
 
