@@ -69,16 +69,16 @@ class Source(Protocol):
 
 def as_text(value: Any, column: str, origin: object) -> str:
     if value is not None and not isinstance(value, str):
-        advice = _on_joining([column])
+        advice = on_joining([column]) or _on_turns(value, column)
         raise InputError(f"{origin}: column '{column}' holds {type(value).__name__} values, not text{advice}")
     return value or ""
 
 
 def missing_column(column: str, names: Collection[str], origin: object) -> InputError:
-    return InputError(f"{origin}: {unknown('data.column', column, names)}{_on_joining(names)}")
+    return InputError(f"{origin}: {unknown('data.column', column, names)}{on_joining(names)}")
 
 
-def _on_joining(names: Collection[str]) -> str:
+def on_joining(names: Collection[str]) -> str:
     """For rows whose text is in several parts. How a model expects those to be joined can't be guessed."""
     chats = [("chat messages", f".{name}[].{field}") for name, field in _TURNS.items() if name in names]
     exchanges = [
@@ -86,12 +86,22 @@ def _on_joining(names: Collection[str]) -> str:
         for fields in _EXCHANGES
         if all(name in names for name in fields)
     ]
-    if not (found := chats + exchanges):
-        return ""
-    kind, parts = found[0]
+    return _way_out(*found[0]) if (found := chats + exchanges) else ""
+
+
+def _on_turns(value: Any, column: str) -> str:
+    """For a chat under any name, such as a prompt that is a list of messages."""
+    first = value[0] if isinstance(value, list) and value else None
+    is_chat = isinstance(first, dict) and {"role", "content"} <= first.keys()
+    return _way_out("chat messages", f".{column}[].content") if is_chat else ""
+
+
+def _way_out(kind: str, parts: str) -> str:
     return (
-        f"\nThese rows hold {kind}, and lmtrain reads one text a row. Join the parts first, with the model's chat "
-        f"template if it has one, or for JSONL with: jq -c '{{text: ([{parts}] | join(\" \"))}}' IN.jsonl > OUT.jsonl"
+        f"\nThese rows hold {kind}, and lmtrain reads one text a row. To fine-tune on them, with a chat template and "
+        "masked prompts, use TRL's SFTTrainer and call lmtrain.use_sampled_loss(trainer.model): see "
+        "docs/finetuning.md. To read them as plain text, join the parts first, as for JSONL with: "
+        f"jq -c '{{text: ([{parts}] | join(\" \"))}}' IN.jsonl > OUT.jsonl"
     )
 
 

@@ -5,6 +5,7 @@ import itertools
 from collections import deque
 from collections.abc import Iterator
 
+from lmtrain.data.rows import on_joining
 from lmtrain.runtime.errors import InputError, unknown
 
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t"}  # spreadsheets save "CSV" with the delimiter of their locale
@@ -46,7 +47,7 @@ def _find_header(lines: list[str], form: str, column: str, origin: object) -> tu
             return number, delimiter, fields, names.index(wanted)
     raise InputError(
         f"{origin}, line 1: {unknown('data.column', column, (name[:40] for name in widest))}. "
-        f"If the file has no header, add one, or {_WHOLE_LINES}"
+        f"If the file has no header, add one, or {_WHOLE_LINES}{on_joining(widest)}"
     )
 
 
