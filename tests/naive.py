@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch.nn.functional import logsigmoid
 
-from lmtrain.stats.ngram.trie import text_log_probs
+from lmtrain.stats.ngram.lookups import text_log_probs
 
 
 def features(head, context, units):

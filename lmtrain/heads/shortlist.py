@@ -124,7 +124,8 @@ class Shortlist(RankedHead):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({f"{prefix}ngram.{name}": tensor for name, tensor in self._ngram.to_tensors().items()})
+        for name, array in self._ngram.to_arrays().items():
+            destination[f"{prefix}ngram.{name}"] = torch.from_numpy(array)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         own = f"{prefix}ngram."
@@ -132,8 +133,8 @@ class Shortlist(RankedHead):
         rest = {key: value for key, value in state_dict.items() if not key.startswith(own)}
         super()._load_from_state_dict(rest, prefix, *args, **kwargs)
         if f"{prefix}settings" in state_dict:
-            tensors = {name: tensor.to("cpu", copy=True) for name, tensor in saved.items()}
-            self._ngram = NgramModel.from_tensors(tensors, "the state_dict")
+            arrays = {name: tensor.to("cpu", copy=True).numpy() for name, tensor in saved.items()}
+            self._ngram = NgramModel.from_arrays(arrays, "the state_dict")
 
 
 def _ngram_for(corpus: Corpus, options: ShortlistOptions) -> tuple[NgramModel, np.ndarray, int | None]:

@@ -6,22 +6,24 @@ so threads and hypotheses can share it.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from lmtrain.data.token_files import Text
 from lmtrain.data.vocabulary import Vocabulary
 from lmtrain.runtime.errors import InputError
+
+if TYPE_CHECKING:  # an n-gram model scores text without torch
+    import torch
+    from torch import Tensor
 
 Memory = Any
 
 
 class Scorer(Protocol):
     vocabulary: Vocabulary
-    device: torch.device = torch.device("cpu")
+    device: "torch.device | str" = "cpu"
     spans_lines: bool = False  # whether it was trained to read on from one line into the next
     oov: str = "spell"  # how unknown words are scored unless the user says
 
@@ -42,18 +44,20 @@ class Scorer(Protocol):
 
     # The rest has correct defaults.
 
-    def distribution(self, memory: Memory) -> Tensor:
+    def distribution(self, memory: Memory) -> "Tensor":
+        import torch
+
         words = len(self.vocabulary)
         return torch.from_numpy(self.next_log_probs([memory], np.zeros(words, np.int64), np.arange(words)))
 
-    def log_probs_of(self, memory: Memory, ids: Tensor) -> Tensor:
+    def log_probs_of(self, memory: Memory, ids: "Tensor") -> "Tensor":
         return self.distribution(memory)[ids]
 
-    def topk(self, memories: Sequence[Memory], k: int) -> Iterable[tuple[Tensor, Tensor]]:
+    def topk(self, memories: Sequence[Memory], k: int) -> "Iterable[tuple[Tensor, Tensor]]":
         return (self.distribution(memory).topk(k) for memory in memories)
 
-    def sample(self, memory: Memory, generator: torch.Generator) -> int:
-        return int(torch.multinomial(self.distribution(memory).exp(), 1, generator=generator))
+    def sample(self, memory: Memory, generator: "torch.Generator") -> int:
+        return int(self.distribution(memory).exp().multinomial(1, generator=generator))
 
     def require_causal(self) -> None:
         """Refuses a model that gives a text no probability."""

@@ -1,37 +1,43 @@
-"""Saved models, alone or mixed, and the texts on which they are evaluated."""
+"""Saved models, alone or mixed, and the texts on which they are evaluated.
+
+What only networks or whole texts need is imported where it is used, so that an n-gram model starts quickly.
+"""
 
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
 from lmtrain.config.data import DataConfig
-from lmtrain.data.cache import encode_text, prepare
 from lmtrain.data.formats import named_format
 from lmtrain.data.held_out import is_the_training_text, is_trained_on
 from lmtrain.data.rows import TODAY
-from lmtrain.data.sources import LocalFiles, find_files, split_source
 from lmtrain.data.token_files import Text
 from lmtrain.inference import Scorer
-from lmtrain.inference.evaluate import BATCH_SIZE, Segments, evaluate
 from lmtrain.inference.evaluation import Evaluation, Tally
 from lmtrain.inference.mixture import Mixture, Renumbered
-from lmtrain.inference.network import Network
 from lmtrain.inference.ngram import Matched, Ngram
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
 from lmtrain.stats.ngram.files import is_ngram_file, read_ngram
-from lmtrain.storage.checkpoint import Checkpoint, checkpoints_in
-from lmtrain.storage.folders import open_model
+
+if TYPE_CHECKING:
+    import torch
+
+    from lmtrain.inference.network import Network
+    from lmtrain.storage.checkpoint import Checkpoint
 
 _SPLIT_NAMES = {"valid": "validation", "test": "test"}
 
 
-def split_text(checkpoint: Checkpoint, split: str, data: DataConfig | None = None) -> Text:
+def split_text(checkpoint: "Checkpoint", split: str, data: DataConfig | None = None) -> Text:
     """As the run knew it, if it depends on the training text. A held-out split that isn't one is refused."""
+    from lmtrain.data.cache import encode_text, prepare
+    from lmtrain.data.sources import split_source
+
     data, vocabulary = data or checkpoint.config.data, checkpoint.vocabulary
     if not (data.train or data.dataset):
         raise InputError(f"{checkpoint.path} is an export, which names no text: give a file with --data")
@@ -61,17 +67,20 @@ def _leak(model: object, split: str, advice: str = "") -> InputError:
     )
 
 
-def open_scorer(location: str, device: str | torch.device | None = None) -> Network | Ngram:
+def open_scorer(location: str, device: "str | torch.device | None" = None) -> "Network | Ngram":
     if is_ngram_file(Path(location).expanduser()):
         return Ngram(read_ngram(location, say))
+    from lmtrain.inference.network import Network
+    from lmtrain.storage.folders import open_model
+
     return Network(open_model(location), device)
 
 
-def _mixture_of(models: Sequence[Network | Ngram], names: Sequence[str]) -> Mixture:
+def _mixture_of(models: Sequence["Network | Ngram"], names: Sequence[str]) -> Mixture:
     """Over the first network's words, or else the first n-gram model's."""
-    words = next((model for model in models if isinstance(model, Network)), models[0]).vocabulary
+    words = next((model for model in models if not isinstance(model, Ngram)), models[0]).vocabulary
     members = [
-        Renumbered(model, words, name) if isinstance(model, Network) else Matched(model.model, words, name)
+        Matched(model.model, words, name) if isinstance(model, Ngram) else Renumbered(model, words, name)
         for model, name in zip(models, names, strict=True)
     ]
     return Mixture(members)
@@ -85,13 +94,13 @@ class Ensemble:
         models: Sequence[str],
         ngrams: Sequence[str],
         reading: dict[str, str],
-        device: str | torch.device | None = None,
+        device: "str | torch.device | None" = None,
     ) -> None:
         """`reading` overrides the `data` keys that say how files are read."""
         self.names = [*models, *ngrams]
         self.models = [open_scorer(name, device) for name in models]
         self.models += [Ngram(read_ngram(name, say)) for name in ngrams]
-        self.networks = [model for model in self.models if isinstance(model, Network)]
+        self.networks = [model for model in self.models if not isinstance(model, Ngram)]
         data = self.networks[0].checkpoint.config.data if self.networks else DataConfig()
         self._data, self._format = replace(data, **reading), reading.get("format")  # type: ignore[arg-type]
         self.scorer: Scorer = _mixture_of(self.models, self.names) if self.models[1:] else self.models[0]
@@ -118,10 +127,13 @@ class Ensemble:
         say(f"weights ({origin}): {shares}")
 
     def text(self, file: str | None, split: str) -> Text:
+        from lmtrain.data.cache import encode_text
+        from lmtrain.data.sources import LocalFiles, find_files
+
         if file is not None:
             paths, data, vocabulary = find_files([file], "the text"), self._data, self.scorer.vocabulary
             rules = replace(TODAY, markers=vocabulary.splitting.markers)
-            source = LocalFiles(paths, data.column, data.encoding, self._format_of(paths[0]), rules)
+            source = LocalFiles(paths, data.column, data.encoding, self.format_of(paths[0]), rules)
             return encode_text(source, vocabulary, data.mode)
         if not self.networks:
             raise InputError("an n-gram model names no text: give a file with --data")
@@ -138,15 +150,17 @@ class Ensemble:
                 advice = f"`lmtrain ngram --config {config} --out FILE` learns from only what the run trained on"
                 raise _leak(name, split, advice if isinstance(model, Ngram) else "")
 
-    def _format_of(self, path: Path) -> str | None:
-        """The run's own `data.format` applies only where the suffix doesn't say."""
-        return self._format or (None if named_format(path) else self._data.format)
+    def format_of(self, path: Path | None) -> str | None:
+        """The run's own `data.format` applies only where the suffix doesn't say, as on standard input."""
+        return self._format or (None if path and named_format(path) else self._data.format)
 
     @property
     def column(self) -> str:
         return self._data.column
 
     def cut_into(self, context: int | None, stride: int | None) -> None:
+        from lmtrain.inference.evaluate import Segments
+
         if context is None and stride is None:
             return
         if not self.networks or any(each.checkpoint.config.data.mode != "continuous" for each in self.networks):
@@ -159,8 +173,10 @@ class Ensemble:
         return replace(self._evaluated(text, batch_size, ranked, last), trained_on=self.scorer.has_learned(text))
 
     def _evaluated(self, text: Text, batch_size: int, ranked: bool, last: bool) -> Evaluation:
-        if isinstance(self.scorer, Network):
-            model, segments = self.scorer.model, self.scorer.segments
+        from lmtrain.inference.evaluate import evaluate
+
+        if self.scorer in self.networks:
+            model, segments = self.networks[0].model, self.networks[0].segments
             return evaluate(
                 model, text, self._data.mode, batch_size=batch_size, ranked=ranked, segments=segments, last=last
             )
@@ -178,6 +194,9 @@ class Ensemble:
 
 def best_on_test(folder: Path) -> float | None:
     """The test perplexity of the checkpoint that is best on the validation text. None if the run has none yet."""
+    from lmtrain.inference.evaluate import BATCH_SIZE
+    from lmtrain.storage.checkpoint import checkpoints_in
+
     if not ((folder / "best.ckpt").exists() or checkpoints_in(folder)):
         return None
     ensemble = Ensemble([str(folder)], [], {})

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from lmtrain.data.token_files import Text
-from lmtrain.runtime import ranks
 from lmtrain.runtime.errors import InputError
 
 _BAND_ENDS = {100: "1_100", 1000: "100_1k", 10_000: "1k_10k", 100_000: "10k_100k", 2**62: "100k_up"}
@@ -87,6 +86,8 @@ class Tally:
             self._sums[name] += value.sum(dtype=np.float64), len(value)
 
     def result(self, causal: bool, calibrated: bool) -> Evaluation:
+        from lmtrain.runtime import ranks  # it imports torch
+
         totals = np.reshape(ranks.sum_numbers(np.concatenate(list(self._sums.values())).tolist()), (-1, 2)).tolist()
         means = {name: total / count for name, (total, count) in zip(self._sums, totals, strict=True) if count}
         if "log_z_std" in means:  # so far the mean square

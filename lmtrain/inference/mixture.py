@@ -7,15 +7,17 @@ Every member is a distribution over the one vocabulary, so the mixture is too.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from lmtrain.data.token_files import Text
 from lmtrain.data.vocabulary import Vocabulary
 from lmtrain.inference import Memory, Scorer
 from lmtrain.runtime.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _MOST_EM_STEPS, _EM_TOLERANCE = 1000, 1e-7
 
@@ -51,7 +53,7 @@ class Renumbered(Scorer):
     def next_log_probs(self, memories: Sequence[Memory], owner: np.ndarray, ids: np.ndarray) -> np.ndarray:
         return self._model.next_log_probs(memories, owner, self._own_ids[ids])
 
-    def distribution(self, memory: Memory) -> Tensor:
+    def distribution(self, memory: Memory) -> "Tensor":
         return self._model.distribution(memory).cpu()[self._own_ids]
 
     def require_causal(self) -> None:
@@ -85,7 +87,9 @@ class Mixture(Scorer):
     def next_log_probs(self, memories: Sequence[Memory], owner: np.ndarray, ids: np.ndarray) -> np.ndarray:
         return self._mixed([member.next_log_probs(own, owner, ids) for member, own in self._with(memories)])
 
-    def distribution(self, memory: Memory) -> Tensor:
+    def distribution(self, memory: Memory) -> "Tensor":
+        import torch
+
         each = [member.distribution(own).numpy() for member, [own] in self._with([memory])]
         return torch.from_numpy(self._mixed(each))
 

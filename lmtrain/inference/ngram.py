@@ -1,5 +1,9 @@
-"""An n-gram model as a `Scorer`: over its own words, or matched to another vocabulary."""
+"""An n-gram model as a `Scorer`: over its own words, or matched to another vocabulary.
 
+Loading numba takes longer than a short text takes to score, so the kernels are imported only where they are needed.
+"""
+
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,11 +16,11 @@ from lmtrain.data.vocabulary import Vocabulary
 from lmtrain.inference import Memory, Scorer
 from lmtrain.runtime.console import say
 from lmtrain.stats.ngram import NgramModel
-from lmtrain.stats.ngram.matched import MatchedNgram, match_words
-from lmtrain.stats.ngram.trie import pair_log_probs, text_log_probs
+from lmtrain.stats.ngram.trie import plain_log_probs
 
 _BLOCK_TOKENS = 1 << 18
 _LEAST_NGRAMS = 100
+_TOKENS_IN_NUMPY = 1 << 19
 
 
 class Ngram(Scorer):
@@ -26,11 +30,17 @@ class Ngram(Scorer):
         self.model, counts = model, np.zeros(len(model.words), np.int64)
         splitting = Splitting.from_stored(model.splitting)
         self.vocabulary = Vocabulary(model.words, model.eos, model.unk, counts, model.tokenizer_json, splitting)
+        self._scored_tokens = 0
         unigrams = model.trie.log_prob[: model.trie.words]
         if unigrams[model.unk] <= unigrams.min():  # it never saw <unk>, which then stands for one unseen word
             self.oov = "unk"
 
     def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:
+        self._scored_tokens += len(text)
+        if self._scored_tokens < _TOKENS_IN_NUMPY and "numba" not in sys.modules:
+            return plain_log_probs(self.model.trie, text.tokens, self.model.eos)
+        from lmtrain.stats.ngram.lookups import text_log_probs
+
         return text_log_probs(self.model.trie, text.tokens, self.model.eos)
 
     def has_learned(self, text: Text) -> bool:
@@ -44,6 +54,8 @@ class Ngram(Scorer):
         return [(*memory[1:], index) for memory, index in zip(memories, ids.tolist(), strict=True)]
 
     def next_log_probs(self, memories: Sequence[Memory], owner: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        from lmtrain.stats.ngram.lookups import pair_log_probs
+
         return pair_log_probs(self.model.trie, np.array(memories), owner, ids)
 
 
@@ -51,6 +63,8 @@ class Matched(Ngram):
     """Words are matched by spelling, and the result is renormalised in every context."""
 
     def __init__(self, model: NgramModel, vocabulary: Vocabulary, name: str) -> None:
+        from lmtrain.stats.ngram.matched import MatchedNgram, match_words
+
         self.vocabulary, ids = vocabulary, match_words(vocabulary.words, vocabulary.eos, model)
         if missing := int((ids < 0).sum()):
             say(f"{name} lacks {missing:,} of the {len(ids):,} words. They share its <unk>")

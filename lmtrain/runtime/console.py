@@ -4,12 +4,20 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+if TYPE_CHECKING:
+    from rich.console import Console
 
-_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _SECONDS_BETWEEN_LINES = 15
+
+
+@cache
+def _console() -> "Console":
+    from rich.console import Console  # a command that says nothing doesn't wait for it
+
+    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def is_first_rank() -> bool:
@@ -20,13 +28,13 @@ def is_first_rank() -> bool:
 
 def say(message: str, *, every_rank: bool = False) -> None:
     if every_rank or is_first_rank():
-        _console.print(message)
+        _console().print(message)
 
 
 @contextmanager
 def progress(title: str, total: int | None = None, done: int = 0) -> Iterator[Callable[[int, str], None]]:
     """Yields `update(done, note)`, which drives a bar on a terminal and an occasional line in a log."""
-    if not (_console.is_terminal and is_first_rank()):
+    if not (_console().is_terminal and is_first_rank()):
         last_line = time.monotonic()
 
         def print_line(done: int, note: str) -> None:
@@ -38,12 +46,14 @@ def progress(title: str, total: int | None = None, done: int = 0) -> Iterator[Ca
         yield print_line
         return
 
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
         TextColumn("{task.fields[note]}", markup=False),
         TimeElapsedColumn(),
     )
-    with Progress(*columns, console=_console, transient=True, refresh_per_second=4) as bar:
+    with Progress(*columns, console=_console(), transient=True, refresh_per_second=4) as bar:
         task = bar.add_task(title, total=total, completed=done, note="")
         yield lambda done, note: bar.update(task, completed=done, note=note)

@@ -8,14 +8,16 @@ from collections.abc import Callable
 from functools import cache, wraps
 from importlib.util import find_spec
 from types import FunctionType
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numba
 import numpy as np
-import torch
 from llvmlite import ir
 from numba.core import cgutils, event
 from numba.extending import intrinsic
+
+if TYPE_CHECKING:  # n-gram models run kernels without torch
+    import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -59,10 +61,12 @@ def inner(function: Function) -> Function:
 
 
 def threads() -> int:
-    """Makes numba follow torch's thread count, and returns it."""
+    """Makes numba follow torch's thread count, if torch is loaded, and returns numba's."""
     if _is_child:
         return 1
     watch_forks()
+    if (torch := sys.modules.get("torch")) is None:
+        return numba.get_num_threads()
     wanted = torch.get_num_threads()
     numba.set_num_threads(count := min(wanted, numba.config.NUMBA_NUM_THREADS))
     if torch.get_num_threads() != wanted:  # the two share an OpenMP pool, which numba resizes as it starts
@@ -70,12 +74,16 @@ def threads() -> int:
     return count
 
 
-def runs_compiled(*tensors: torch.Tensor) -> bool:
+def runs_compiled(*tensors: "torch.Tensor") -> bool:
+    import torch
+
     return all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in tensors)
 
 
-def runs_triton(*tensors: torch.Tensor) -> bool:
+def runs_triton(*tensors: "torch.Tensor") -> bool:
     """By default on GPUs from the A100 on. LMTRAIN_TRITON=0 forbids it, and 1 asks for it, also in its interpreter."""
+    import torch
+
     request, device = os.environ.get("LMTRAIN_TRITON"), tensors[0].device
     if request == "0" or any(tensor.dtype != torch.float32 or tensor.device != device for tensor in tensors):
         return False
@@ -84,7 +92,7 @@ def runs_triton(*tensors: torch.Tensor) -> bool:
     return device.type == "cuda" and _HAS_TRITON and torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def array(tensor: torch.Tensor) -> np.ndarray:
+def array(tensor: "torch.Tensor") -> np.ndarray:
     return tensor.detach().contiguous().numpy()
 
 
@@ -189,7 +197,8 @@ def watch_forks() -> None:
 def _use_one_thread() -> None:
     global _is_child
     _is_child = True
-    torch.set_num_threads(1)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
 
 
 @cache

@@ -5,18 +5,20 @@ A `Corpus` is all that a head or an input may know about the training text. It i
 
 import hashlib
 import io
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import atomic_write, digest
-from lmtrain.stats.sequences import Bigrams, count_bigrams
+
+if TYPE_CHECKING:
+    from lmtrain.stats.sequences import Bigrams
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -51,7 +53,7 @@ class WordCounts:
 
 
 def as_array(values: Any) -> np.ndarray:
-    if isinstance(values, torch.Tensor):
+    if (torch := sys.modules.get("torch")) and isinstance(values, torch.Tensor):
         values = values.detach().cpu()
         return (values.double() if values.is_floating_point() else values).numpy()
     return np.asarray(values)
@@ -85,7 +87,9 @@ class Corpus(WordCounts):
             raise InputError(f"{purpose} is learned from text: pass the training ids as build_head(..., tokens=ids)")
         return self.tokens
 
-    def bigrams(self, purpose: str, context_ids: np.ndarray | None = None) -> Bigrams:
+    def bigrams(self, purpose: str, context_ids: np.ndarray | None = None) -> "Bigrams":
+        from lmtrain.stats.sequences import count_bigrams  # n-gram models load without torch and numba
+
         return count_bigrams(self.text(purpose), len(self.counts), context_ids)
 
     def cached(self, name: str, key: Any, build: Callable[[], np.ndarray]) -> np.ndarray:

@@ -1,13 +1,13 @@
 """N-gram models. This file has a model with its words, and its compact form: safetensors, which opens by memory map."""
 
 import json
+import math
+import mmap
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import atomic_path, first_splitting, format_header, parse_stored
@@ -15,6 +15,7 @@ from lmtrain.stats.ngram.trie import Trie, is_well_formed
 
 COMPACT_SUFFIX = ".ngram"
 _VERSION = 3  # version 1 has no `splitting`, and version 2 no `learned`
+_DTYPES = {"I64": np.int64, "I32": np.int32, "F32": np.float32, "U8": np.uint8}
 
 
 @dataclass
@@ -30,19 +31,18 @@ class NgramModel:
     def describe(self) -> str:
         return ", ".join(f"{count:,} {order}-grams" for order, count in enumerate(np.diff(self.trie.order_start), 1))
 
-    def to_tensors(self) -> dict[str, Tensor]:
+    def to_arrays(self) -> dict[str, np.ndarray]:
         facts = {"words": self.words, "eos": self.eos, "unk": self.unk, "tokenizer": self.tokenizer_json}
         facts |= {"splitting": self.splitting, "learned": self.learned}
         header = bytearray(json.dumps(format_header("ngram", _VERSION) | facts).encode())
-        arrays = {name: torch.from_numpy(array) for name, array in self.trie._asdict().items()}
-        return arrays | {"header": torch.frombuffer(header, dtype=torch.uint8)}
+        return self.trie._asdict() | {"header": np.frombuffer(header, np.uint8)}
 
     @classmethod
-    def from_tensors(cls, tensors: dict[str, Tensor], origin: object) -> "NgramModel":
-        header = tensors["header"].numpy().tobytes().decode(errors="replace") if "header" in tensors else ""
+    def from_arrays(cls, arrays: dict[str, np.ndarray], origin: object) -> "NgramModel":
+        header = arrays["header"].tobytes().decode(errors="replace") if "header" in arrays else ""
         facts = parse_stored(header, "ngram", _VERSION, origin)
         try:
-            trie = Trie(*(tensors[name].numpy() for name in Trie._fields))
+            trie = Trie(*(arrays[name] for name in Trie._fields))
             if facts["version"] == 1:
                 facts["splitting"] = first_splitting(facts)
             if facts["version"] < 3 and {"<s>", "</s>"} & set(facts["words"]):  # it learned markers that stood alone
@@ -58,17 +58,36 @@ class NgramModel:
 
 
 def write_compact(model: NgramModel, path: Path) -> None:
-    from safetensors.torch import save_file  # heads import this module, and need only torch, numpy and numba
+    from safetensors.numpy import save_file  # heads import this module, and need only torch, numpy and numba
 
     with atomic_path(path) as partial:
-        save_file(model.to_tensors(), partial)
+        partial.touch()
+        mode = partial.stat().st_mode
+        save_file(model.to_arrays(), partial)
+        partial.chmod(mode)  # safetensors lets only the owner read
 
 
 def read_compact(path: Path) -> NgramModel:
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
+    from safetensors import SafetensorError, safe_open
 
     try:
-        return NgramModel.from_tensors(load_file(path), path)
+        with safe_open(path, "numpy") as stored:
+            parts = {name: stored.get_slice(name) for name in stored.offset_keys()}
+            layout = [(name, part.get_dtype(), part.get_shape()) for name, part in parts.items()]
     except SafetensorError as error:
         raise InputError(f"{path} is a damaged n-gram model: {error}") from error
+    return NgramModel.from_arrays(_mapped(path, layout), path)
+
+
+def _mapped(path: Path, layout: list[tuple[str, str, list[int]]]) -> dict[str, np.ndarray]:
+    """safetensors would copy the arrays. It has checked that they lie end to end, up to the end of the file."""
+    with path.open("rb") as file:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    arrays, start = {}, len(content)
+    for name, kind, shape in reversed(layout):
+        if kind not in _DTYPES:
+            raise InputError(f"{path} is not an lmtrain ngram: its array '{name}' holds {kind}")
+        dtype, count = np.dtype(_DTYPES[kind]), math.prod(shape)
+        start -= count * dtype.itemsize
+        arrays[name] = np.frombuffer(content, dtype, count, start).reshape(shape)
+    return arrays

@@ -8,7 +8,8 @@ import numpy as np
 from numba import prange
 
 from lmtrain.runtime import jit
-from lmtrain.stats.ngram.trie import Trie, child
+from lmtrain.stats.ngram.lookups import child
+from lmtrain.stats.ngram.trie import Trie
 
 START, END = "<s>", "</s>"
 # An ARPA file parts its fields at these, so a model of characters spells them out there.

@@ -7,8 +7,6 @@ from pathlib import Path
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import COMPRESSIONS, is_arpa, open_bytes
 from lmtrain.stats.ngram import COMPACT_SUFFIX, NgramModel, read_compact, write_compact
-from lmtrain.stats.ngram.arpa_read import read_arpa
-from lmtrain.stats.ngram.arpa_write import write_arpa
 
 _OTHER_BINARIES = {
     b"mmap lm http": "KenLM's binary format, which only KenLM reads. Give the ARPA file that build_binary was run on",
@@ -32,7 +30,7 @@ def is_surely_ngram(path: Path) -> bool:
 
 def is_ngram_file(path: Path) -> bool:
     """Among the things that name a model. ARPA files go by many names, but a checkpoint is a zip archive."""
-    return (path.is_file() and path.suffix != ".ckpt" and not zipfile.is_zipfile(path)) or is_surely_ngram(path)
+    return is_surely_ngram(path) or (path.is_file() and path.suffix != ".ckpt" and not zipfile.is_zipfile(path))
 
 
 def read_ngram(location: str | Path, report: Callable[[str], None], encoding: str = "utf-8") -> NgramModel:
@@ -40,10 +38,16 @@ def read_ngram(location: str | Path, report: Callable[[str], None], encoding: st
         raise InputError(f"there is no n-gram file {path}")
     if form := _binary_form(path):
         raise InputError(f"{path} is in {form}")
-    return read_compact(path) if is_compact(path) and not is_arpa(path) else read_arpa(path, report, encoding)
+    if is_compact(path) and not is_arpa(path):
+        return read_compact(path)
+    from lmtrain.stats.ngram.arpa_read import read_arpa  # the compact form opens without numba
+
+    return read_arpa(path, report, encoding)
 
 
 def write_ngram(model: NgramModel, path: Path) -> None:
+    from lmtrain.stats.ngram.arpa_write import write_arpa
+
     (write_compact if is_compact(path) else write_arpa)(model, path)
 
 

@@ -10,7 +10,7 @@ from toy import TINY, toy_text
 
 from lmtrain.stats.ngram import kneser_ney
 from lmtrain.stats.ngram.files import read_ngram
-from lmtrain.stats.ngram.trie import text_log_probs
+from lmtrain.stats.ngram.lookups import text_log_probs
 
 
 def naive_kneser_ney(lines, order):
