@@ -32,6 +32,7 @@ _LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": 
 RARER = {  # each is here for one thing in its config
     "ministral": _LLAMA | {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]},
     "llama4_text": _LLAMA | _EXPERTS,
+    "mixtral": _LLAMA | {"num_local_experts": 3},
     "mamba2": {
         "hidden_size": 16,
         "num_hidden_layers": 1,

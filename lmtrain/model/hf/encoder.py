@@ -85,6 +85,8 @@ class HfEncoder(Windowed):
     def of(cls, options: HfOptions, seq_len: int, model: Any, files: dict[str, str]) -> "HfEncoder":
         """Refuses a model whose own logits differ from those that come through the encoder."""
         embedding, output, ids = model.get_input_embeddings(), model.get_output_embeddings(), probe_ids(model)
+        if not isinstance(output, nn.Linear):
+            raise mismatch(model, "its output layer is not one matrix")
         config, form = loading.without_code(json.loads(model.config.to_json_string(False))), measure_form(model)
         with probing(model):
             expected, embedded = model(input_ids=ids, use_cache=False).logits, embedding.weight[ids]

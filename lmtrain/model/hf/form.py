@@ -25,7 +25,10 @@ class Form(NamedTuple):
     cap: float  # 0 for none
 
     def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        plain = nn.functional.linear(hidden, weight, bias).float()
+        return self.scaled_and_capped(nn.functional.linear(hidden, weight, bias))
+
+    def scaled_and_capped(self, scores: Tensor) -> Tensor:
+        plain = scores.float()
         return soft_cap(plain if self.logit_scale == 1 else plain * self.logit_scale, self.cap)
 
 
@@ -52,8 +55,8 @@ def probe_ids(model: Any) -> Tensor:
 
 def measure_form(model: Any) -> Form:
     embedding, output, ids = model.get_input_embeddings(), model.get_output_embeddings(), probe_ids(model)
-    if not isinstance(output, nn.Linear):
-        raise mismatch(model, "its output layer is not one matrix")
+    if output is None:
+        raise mismatch(model, "it has no output layer")
     ramp = torch.tensor(_RAMP, device=ids.device)
     with probing(model), output.register_forward_hook(lambda _, __, logits: ramp[:, None].expand(logits.shape).clone()):
         found = model(input_ids=ids, use_cache=False).logits[0].double()

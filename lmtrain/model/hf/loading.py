@@ -18,6 +18,12 @@ from lmtrain.runtime.files import read_text
 COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "chat_template.jinja")
 TEMPLATES = "additional_chat_templates"  # a folder
 _POSITIONS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_ADAPTER = (
+    "it is a PEFT adapter, and lmtrain trains whole models. To go on training the adapter, call "
+    "lmtrain.use_sampled_loss on it in your own trainer (docs/finetuning.md). To train the whole model, run "
+    "`peft.AutoPeftModelForCausalLM.from_pretrained({name!r}).merge_and_unload().save_pretrained('merged')`, "
+    "save the tokenizer there too, and set encoder.model=merged"
+)
 
 
 def library() -> Any:
@@ -45,7 +51,10 @@ def checked_config(options: HfOptions, seq_len: int) -> Any:
     if not (name := options.model):
         raise InputError("encoder.name=hf needs encoder.model: a Hub name, or a folder")
     with _opening(name):
-        if (path := _file(name, "config.json")) is None:
+        path = _file(name, "config.json")
+        if _file(name, "adapter_config.json"):  # beside a config.json too, since transformers would then apply it
+            raise InputError(_ADAPTER.format(name=name))
+        if path is None:
             raise InputError("it has no config.json")
         config = _config(json.loads(read_text(path)), library().AutoConfig)
     for key, length in (("data.seq_len", seq_len), ("encoder.context", options.context or 0)):

@@ -5,7 +5,8 @@
 S always holds the batch's targets. This is the loss of the `importance` head without replacement.
 """
 
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,22 +18,65 @@ from lmtrain.config.components import ImportanceOptions
 from lmtrain.heads.proposal import Proposal
 from lmtrain.model.hf import loading
 from lmtrain.model.hf.assembly import smoothed
+from lmtrain.model.hf.chosen_scores import chosen_scores, require_separable
 from lmtrain.model.hf.form import measure_form, mismatch, probe_ids, probing
 from lmtrain.runtime.errors import InputError
 from lmtrain.stats import checked_corpus, checked_counts
 
 _BYPASSED = (
     "use_sampled_loss can't serve this training step, which doesn't take its loss from `model(..., labels=...)`. "
-    "TRL's trainers compute their own, and so does a Trainer with label smoothing or compute_loss_func: use a plain "
-    "Trainer, or leave use_sampled_loss out. If a wrapper calls the model, give it the wrapper"
+    "A trainer with label smoothing or compute_loss_func needs all the logits: leave those out, or leave "
+    "use_sampled_loss out. If a wrapper calls the model, give it the wrapper"
+)
+_NOT_A_LIKELIHOOD = (
+    "use_sampled_loss can't serve a loss that lowers some tokens' probabilities, as DPO, KTO and GRPO do. They compare "
+    "log-probabilities, which must be exact: call remove() on what use_sampled_loss returned"
 )
 
 
-class SampledLoss:
-    """Stands in as the model's `loss_function`. In training, hooks take the states that `lm_head` would have got.
+class _Sample(NamedTuple):
+    """The scores of S at the n positions that have a label."""
 
-    Trainers and adapters have many ways around a `loss_function`. All of them run the model's body, so a hook there
-    refuses the gradient of any training pass that wasn't sampled.
+    scores: Tensor  # [n, |S|]
+    log_included: Tensor  # [|S|] log π
+    places: Tensor  # [n] of the targets in S
+
+    def log_probs(self) -> Tensor:
+        return -F.cross_entropy(self.scores - self.log_included, self.places, reduction="none")
+
+    @torch.no_grad()
+    def statistics(self) -> dict[str, Tensor]:
+        """Estimates of what TRL logs. Piece k stands for 1 / π_k pieces."""
+        corrected = self.scores - self.log_included
+        return {
+            "entropy": corrected.logsumexp(1) - (corrected.softmax(1) * self.scores).sum(1),
+            "is_top1": self.scores.argmax(1) == self.places,
+            "mean_logits": (self.scores * (-self.log_included).softmax(0)).sum(1),
+        }
+
+
+@dataclass
+class _Pass:
+    """One call of the model that is to be sampled."""
+
+    is_for_trl: bool
+    head_hook: RemovableHandle = field(init=False)  # for this call only, since lm_head may be replaced
+    hidden: Tensor | None = None
+    was_sampled: bool = False
+    by_token: dict[str, Tensor] = field(default_factory=dict)  # the fields of TRL's output
+
+    def take_states(self, head: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
+        self.hidden = args[0]
+        self.head_hook.remove()
+        return (args[0][:, :0],)
+
+
+class SampledLoss:
+    """Stands in as the model's `loss_function`. In training, a hook takes the states that `lm_head` would have got.
+
+    TRL goes around `loss_function` by calling the model with `fused_lm_head=True`. That becomes an ordinary call, whose
+    result is given the form that TRL expects. Other ways around it all run the model's body, so a hook there refuses
+    the gradient of any training pass that wasn't sampled.
     """
 
     def __init__(self, called: Any, counts: Any, negatives: int) -> None:
@@ -40,17 +84,15 @@ class SampledLoss:
         self._model = model = _unwrapped(called)
         if isinstance(model.loss_function, SampledLoss):
             model.loss_function.remove()
-        self._rows = _plain_head(model).out_features
         self._form = measure_form(model)
         self._exact = model.loss_function
-        self._proposal = _proposal(self._rows, counts, negatives)
-        self._negatives = negatives
-        self._hidden: list[Tensor] = []
-        self._head_hook: RemovableHandle | None = None  # only during a sampled pass, since lm_head may be replaced
-        self._was_sampled = False
+        self._counts, self._negatives = counts, negatives
+        self._proposal = _proposal(model.config.get_text_config().vocab_size, counts, negatives)
+        self._checked_head: nn.Module | None = None
+        self._pass: _Pass | None = None
         self._hooks = (
             called.register_forward_pre_hook(self._before_model, with_kwargs=True),
-            called.register_forward_hook(self._require_sampled),
+            called.register_forward_hook(self._model_output, with_kwargs=True, prepend=True),
             called.register_forward_hook(self._after_model, always_call=True),
             loading.body_of(model).get_decoder().register_forward_hook(self._after_body),
         )
@@ -62,6 +104,8 @@ class SampledLoss:
                 called(input_ids=ids, labels=ids, use_cache=False)
             except (IndexError, InputError, RuntimeError, ValueError) as error:
                 self.remove()
+                if isinstance(error, InputError) and str(error) != _BYPASSED:
+                    raise
                 raise mismatch(model, "it computes its loss without `loss_function`") from error
 
     def remove(self) -> None:
@@ -71,53 +115,77 @@ class SampledLoss:
             hook.remove()
 
     def __call__(self, logits: Tensor, labels: Tensor, *args: Any, **options: Any) -> Tensor:
-        if not self._hidden:
+        if (current := self._pass) is None or current.hidden is None:
             return self._exact(logits, labels, *args, **options)
-        hidden, ignored, targets = self._hidden.pop(), options.get("ignore_index", -100), options.get("shift_labels")
-        targets = (F.pad(labels[..., 1:], (0, 1), value=ignored) if targets is None else targets).to(hidden.device)
-        counted = targets != ignored
-        self._was_sampled = True
-        total, items = self._summed(hidden[counted], targets[counted]), options.get("num_items_in_batch")
+        hidden, targets = current.hidden, options.get("shift_labels")
+        if targets is None:
+            hidden, targets = hidden[:, :-1], labels[..., 1:]
+        targets = targets.to(logits.device).reshape(hidden.shape[:2])
+        counted = targets != options.get("ignore_index", -100)
+        sample = self._sample(hidden, targets, counted, rows=logits.shape[-1])
+        log_probs = sample.log_probs()
+        if current.is_for_trl:
+            log_probs.requires_grad_().register_hook(_require_likelihood)
+            current.by_token = _spread(sample.statistics() | {"log_probs": log_probs}, counted)
+        current.was_sampled = True
+        total, items = -log_probs.sum(), options.get("num_items_in_batch")
         return total / torch.as_tensor(counted.sum() if items is None else items, device=total.device).clamp(min=1)
 
-    def _summed(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        output = self._model.get_output_embeddings()
+    @torch.compiler.disable
+    def _sample(self, hidden: Tensor, targets: Tensor, counted: Tensor, rows: int) -> _Sample:
+        head, targets = self._model.get_output_embeddings(), targets[counted]
+        if head is not self._checked_head:
+            require_separable(head, hidden, rows)
+            self._checked_head = head
+        if rows != len(self._proposal.probs):  # the embeddings were resized
+            self._proposal = _proposal(rows, self._counts, self._negatives)
         drawn, probs = self._proposal.distinct(targets.cpu()[None], self._negatives, adds_targets=True)
-        ids, log_included = drawn[0].to(hidden.device), (self._negatives * probs[0]).log().to(hidden.device)
-        logits = self._form.logits(
-            hidden, F.embedding(ids, output.weight), None if output.bias is None else output.bias[ids]
-        )
-        return F.cross_entropy(logits - log_included.float(), torch.searchsorted(ids, targets), reduction="sum")
+        ids, log_included = drawn[0].to(targets.device), (self._negatives * probs[0]).log().float().to(targets.device)
+        scores = self._form.scaled_and_capped(chosen_scores(head, hidden, ids, rows)[counted])
+        return _Sample(scores, log_included, torch.searchsorted(ids, targets))
 
-    def _before_model(self, called: nn.Module, args: Any, keywords: dict[str, Any]) -> None:
+    def _before_model(self, called: nn.Module, args: Any, keywords: dict[str, Any]) -> Any:
+        is_for_trl = bool(keywords.get("fused_lm_head"))
         if not called.training or keywords.get("labels") is None:
-            return
-        head = _plain_head(self._model)
-        if head.out_features != self._rows:
-            raise InputError(
-                f"lm_head had {self._rows:,} rows and now has {head.out_features:,}: "
-                "call use_sampled_loss after resizing the embeddings"
-            )
-        self._head_hook = head.register_forward_pre_hook(self._before_head)
-
-    def _before_head(self, head: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
-        self._hidden = [args[0]]
-        return (args[0][:, :0],)
+            return None
+        if is_for_trl and not torch.is_grad_enabled():  # a reference's log-probabilities
+            return None
+        self._pass = _Pass(is_for_trl)
+        self._pass.head_hook = self._model.get_output_embeddings().register_forward_pre_hook(self._pass.take_states)
+        return (args, keywords | {"fused_lm_head": False}) if is_for_trl else None
 
     def _after_body(self, body: nn.Module, args: Any, output: Any) -> None:
-        if body.training and torch.is_grad_enabled() and self._head_hook is None:
+        if body.training and torch.is_grad_enabled() and self._pass is None:
             output[0].requires_grad_().register_hook(_refuse_gradient)  # a frozen body's states would have none
 
-    def _require_sampled(self, *_: Any) -> None:
-        if self._head_hook is not None and not self._was_sampled:
+    def _model_output(self, called: nn.Module, args: Any, keywords: dict[str, Any], output: Any) -> Any:
+        if self._pass is not None and not self._pass.was_sampled:
             raise InputError(_BYPASSED)
+        if self._pass is None or not self._pass.is_for_trl:
+            return output
+        from trl.trainer.utils import FusedCausalLMOutput
+
+        balancing = output.get("aux_loss")
+        if balancing is None and keywords.get("output_router_logits"):
+            raise mismatch(self._model, "it computes no loss for its routers, so set router_aux_loss_coef=0")
+        return FusedCausalLMOutput(loss=output.loss, aux_loss=balancing, **self._pass.by_token)
 
     def _after_model(self, *_: Any) -> None:
-        if self._head_hook is not None:
-            self._head_hook.remove()
-        self._head_hook = None
-        self._hidden = []
-        self._was_sampled = False
+        if self._pass is not None:
+            self._pass.head_hook.remove()
+        self._pass = None
+
+
+def _spread(found: dict[str, Tensor], counted: Tensor) -> dict[str, Tensor]:
+    """From [n] to [B, T], with zeros where there is no label."""
+    spread = {name: values.new_zeros(counted.shape).masked_scatter(counted, values) for name, values in found.items()}
+    return spread | {"label_mask": counted}
+
+
+def _require_likelihood(gradient: Tensor) -> None:
+    """All of TRL's trainers call the model alike, so only the gradient shows what the estimates were used for."""
+    if (gradient > 0).any():
+        raise InputError(_NOT_A_LIKELIHOOD)
 
 
 def _refuse_gradient(gradient: Tensor) -> None:
@@ -129,18 +197,6 @@ def _unwrapped(called: nn.Module) -> Any:
         if isinstance(module, loading.library().PreTrainedModel):
             return module
     raise InputError(f"use_sampled_loss needs a transformers model, not {type(called).__name__}")
-
-
-def _plain_head(model: Any) -> nn.Linear:
-    """Only its weight and bias are read, so whatever else it computed would be lost."""
-    head = model.get_output_embeddings()
-    if getattr(type(head), "forward", None) is not nn.Linear.forward:
-        raise InputError(
-            f"use_sampled_loss needs lm_head to be a plain nn.Linear, but it is {type(head).__module__}."
-            f"{type(head).__name__}. With PEFT, leave it out of modules_to_save and target_modules, "
-            "or leave use_sampled_loss out"
-        )
-    return head
 
 
 def _proposal(rows: int, counts: Any, negatives: int) -> Proposal:

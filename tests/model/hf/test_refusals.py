@@ -63,6 +63,32 @@ def test_an_encoder_only_model(cli):
     assert "not a causal language model: 'bert' is encoder-only" in refusal(cli)
 
 
+@pytest.mark.parametrize("has_config", [False, True])
+def test_an_adapters_folder(cli, has_config):
+    Path("tiny").mkdir()
+    edit_json("adapter_config.json", peft_type="LORA")
+    if has_config:
+        transformers.GPT2Config().save_pretrained("tiny")
+    message = refusal(cli)
+    assert "PEFT adapter" in message and "use_sampled_loss" in message and "merge_and_unload" in message
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "column"),
+    [
+        ("rows.jsonl", '{"messages": [{"role": "user", "content": "a0"}]}', "text"),
+        ("rows.jsonl", '{"prompt": "a0", "completion": "b0"}', "text"),
+        ("rows.jsonl", '{"prompt": [{"role": "user", "content": "a0"}], "completion": []}', "prompt"),
+        ("rows.csv", "prompt,completion\na0,b0", "text"),
+    ],
+)
+def test_chats_and_completions_are_sent_to_trl(cli, name, content, column):
+    save_tiny()
+    Path(name).write_text(content)
+    message = refusal(cli, f"data.train={name}", f"data.column={column}")
+    assert "SFTTrainer and call lmtrain.use_sampled_loss(trainer.model)" in message
+
+
 def test_a_missing_extra(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert "pip install 'lmtrain[hf]'" in refusal(cli)

@@ -1,4 +1,3 @@
-import copy
 import runpy
 import sys
 
@@ -6,6 +5,7 @@ import pytest
 import torch
 import transformers
 from tiny_hf import FAMILIES, NO_DROPOUT, ROWS, save_tiny
+from torch import nn
 from toy import ROOT, gradients
 
 import lmtrain
@@ -42,7 +42,7 @@ def test_only_training_with_labels_goes_without_logits():
     assert model.train()(input_ids=ids, labels=ids).loss == exact.loss
 
 
-class Adapted(torch.nn.Module):
+class Adapted(nn.Module):
     """A wrapper that calls the `forward` of the one inside, and so none of its hooks."""
 
     def __init__(self, inner):
@@ -53,9 +53,11 @@ class Adapted(torch.nn.Module):
         return self.inner.forward(**inputs)
 
 
-class LowRank(torch.nn.Linear):
+class ByProduct(nn.Linear):
+    """Like a quantised layer, it has a product of its own."""
+
     def forward(self, x):
-        return super().forward(x) + x[..., :1]
+        return x @ self.weight.T
 
 
 @pytest.fixture
@@ -81,29 +83,36 @@ def test_an_adapter_is_served_if_it_came_first_and_refused_if_not(model, batch):
         adapted(**batch).loss.backward()
 
 
-@pytest.mark.parametrize("wrap", [lambda head: torch.nn.Sequential(copy.deepcopy(head)), lambda _: LowRank(16, ROWS)])
-def test_a_head_that_is_more_than_its_matrix_is_refused(model, batch, wrap):
+@pytest.mark.parametrize("wrap", [lambda head: nn.Sequential(head, nn.LogSoftmax(-1)), lambda _: ByProduct(16, ROWS)])
+def test_a_head_that_cannot_score_some_pieces_alone_is_refused(model, batch, wrap):
     lmtrain.use_sampled_loss(model)
     model.lm_head = wrap(model.lm_head)
-    with pytest.raises(InputError, match="modules_to_save"):
+    with pytest.raises(InputError, match="can't score some pieces alone"):
         model(**batch)
-    with pytest.raises(InputError, match="modules_to_save"):
+    with pytest.raises(InputError, match="can't score some pieces alone"):
         lmtrain.use_sampled_loss(model)
+    assert model(**batch).logits.numel()
 
 
-def test_resized_embeddings_need_a_new_call(model, batch):
-    lmtrain.use_sampled_loss(model)
+def test_pieces_that_are_added_later_are_drawn_too(model, batch):
+    sampled = lmtrain.use_sampled_loss(model, torch.ones(ROWS), negatives=ROWS + 8)
     model.resize_token_embeddings(ROWS + 8, mean_resizing=False)
-    with pytest.raises(InputError, match="had 320 rows and now has 328"):
-        model(**batch)
-    lmtrain.use_sampled_loss(model)
-    assert not model(**batch).logits.numel()
+    found = model(**batch)
+    sampled.remove()
+    assert not found.logits.numel()
+    torch.testing.assert_close(found.loss, model(**batch).loss)
+
+
+def test_a_batch_without_labels_has_a_loss_of_zero(model, batch):
+    lmtrain.use_sampled_loss(model, negatives=64)
+    loss = model(input_ids=batch["input_ids"], labels=torch.full((3, 9), -100)).loss
+    assert loss == 0 and not any(gradient.any() for gradient in gradients(loss, model))
 
 
 def test_a_forward_that_computes_its_own_loss_is_refused(model, batch):
     handle = lmtrain.use_sampled_loss(model)
-    model.forward = lambda input_ids, labels: (model.model(input_ids)[0] @ model.lm_head.weight.T).sum()  # as in TRL
-    with pytest.raises(InputError, match="TRL"):
+    model.forward = lambda input_ids, labels: (model.model(input_ids)[0] @ model.lm_head.weight.T).sum()
+    with pytest.raises(InputError, match="doesn't take its loss from"):
         model(**batch)
     handle.remove()
     model(**batch).backward()
