@@ -9,8 +9,8 @@ import pytest
 
 from lmtrain.runtime.errors import InputError
 from lmtrain.stats.ngram.files import read_ngram, write_ngram
-from lmtrain.stats.ngram.matched import MatchedNgram, match_words
 from lmtrain.stats.ngram.lookups import text_log_probs
+from lmtrain.stats.ngram.matched import MatchedNgram, match_words
 from lmtrain.stats.ngram.trie import is_well_formed
 
 # In SRILM's manner: no <unk>, -99, omitted back-offs, and "a b c" without its suffix "b c".
