@@ -66,3 +66,15 @@ def test_adaptive_leaves_clusters_without_a_target_alone():
     head(torch.randn(2, 6), torch.tensor([0, 7])).backward()
     optimizer.step()
     assert [tail.table.weight in optimizer.state for tail in head.tails] == [True, False]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_softmax_in_bf16_matches_the_same_products_in_plain_torch(threads):
+    torch.set_num_threads(threads)
+    head, hidden, target = random_head("softmax"), torch.randn(37, 6).requires_grad_(), torch.randint(50, (37,))
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = head(hidden, target)
+    products = hidden.bfloat16() @ head.table.weight.bfloat16().T
+    expected = F.cross_entropy(products.float() + head.table.bias, target)
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(gradients(loss, head, hidden), gradients(expected, head, hidden), rtol=0.02, atol=1e-3)

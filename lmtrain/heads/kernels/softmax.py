@@ -18,6 +18,7 @@ from lmtrain.runtime.limits import first_order
 CHUNK_ELEMENTS = 1 << 22  # logits held at once: 16 MB, which stays in a CPU's cache
 _MIN_TRAINING_TOKENS = 256  # with fewer, adding to the weight gradient is bound by memory
 _TILE_TOKENS = 1024
+_HALF_A_BF16_STEP = np.uint32(1 << 15)
 
 
 def chunk_elements(device: torch.device) -> int:
@@ -99,6 +100,38 @@ def _errors(logits: np.ndarray, target: np.ndarray, scale: np.ndarray, losses: n
             losses[row] = _row_errors(logits[row], target[row], scale[row])
 
 
+@jit.inner
+def _bf16_row_errors(bits: np.ndarray, row: np.ndarray, bias: np.ndarray, target: int, scale: np.float32) -> np.float32:
+    """`bits` are a row of bf16 products, and become its errors. `row` is left with the errors in float32."""
+    for j in range(len(row)):
+        row[j] = np.uint32(np.uint32(bits[j]) << 16).view(np.float32) + bias[j]
+    loss = _row_errors(row, target, scale)
+    for j in range(len(row)):
+        bits[j] = np.uint32(np.float32(row[j]).view(np.uint32) + _HALF_A_BF16_STEP) >> 16
+    return loss
+
+
+@jit.parallel
+def _bf16_errors(
+    bits: np.ndarray, bias: np.ndarray, target: np.ndarray, scale: np.ndarray, losses: np.ndarray, sums: np.ndarray
+) -> None:
+    for part in prange(len(sums)):
+        row = np.empty_like(bias)
+        for i in range(len(bits) * part // len(sums), len(bits) * (part + 1) // len(sums)):
+            losses[i] = _bf16_row_errors(bits[i], row, bias, target[i], scale[i])
+            jit.add_scaled(sums[part], np.float32(1), row)
+
+
+def _turn_bf16_into_errors(products: Tensor, bias: Tensor, target: Tensor, scale: Tensor | None) -> tuple[Tensor, ...]:
+    """`_turn_into_errors` without a float32 copy of the block. Returns the losses, and the biases' gradient."""
+    losses = bias[target]  # replaced below, but it refuses an id out of range
+    scales = np.ones(len(target), np.float32) if scale is None else jit.array(scale)
+    sums = bias.new_zeros(jit.threads(), len(bias))
+    bits = products.view(torch.uint16).numpy()
+    _bf16_errors(bits, jit.array(bias), jit.array(target), scales, losses.numpy(), sums.numpy())
+    return losses, sums.sum(0)
+
+
 def _turn_into_errors(logits: Tensor, target: Tensor, scale: Tensor | None) -> Tensor:
     """In place, into scale · (probability - the one-hot target). Returns the losses."""
     if jit.runs_compiled(logits) and logits.is_contiguous():  # a row stays in the cache for all its passes
@@ -124,20 +157,26 @@ def _loss_and_gradients(
     grad_features = None if features is None else hidden.new_zeros(features.weight.shape)
     size = max(1, min(len(hidden), logits_held(len(weight), hidden.shape[1], hidden.device) // len(weight)))
     buffer, low_weight, low_bias = hidden.new_empty(size, len(weight), dtype=dtype), weight.to(dtype), bias.to(dtype)
+    stays_in_bf16 = dtype == torch.bfloat16 and features is None and jit.runs_compiled(hidden, bias)
     for start in range(0, len(hidden), size):
         tokens = slice(start, start + size)
-        h = hidden[tokens].to(dtype)
-        if by_onednn := in_onednn(h, low_weight.T):  # it has no output argument
-            errors = product(h, low_weight.T, low_bias)
+        h, scales = hidden[tokens].to(dtype), None if scale is None else scale[tokens]
+        by_onednn = in_onednn(h, low_weight.T)  # which has no output argument
+        if stays_in_bf16:
+            errors = torch.mm(h, low_weight.T, out=buffer[: len(h)])
+            loss[tokens], bias_errors = _turn_bf16_into_errors(errors, bias.detach(), target[tokens], scales)
         else:
-            errors = torch.addmm(low_bias, h, low_weight.T, out=buffer[: len(h)]).to(hidden.dtype)
-        if features is not None:
-            errors += features.take(tokens).of_range(0, len(weight))
-        loss[tokens] = _turn_into_errors(errors, target[tokens], None if scale is None else scale[tokens])
-        grad_bias += errors.sum(0)
-        if features is not None and grad_features is not None:
-            features.take(tokens).add_range_gradient(grad_features, errors)
-        errors = errors.to(dtype)
+            if by_onednn:
+                errors = product(h, low_weight.T, low_bias)
+            else:
+                errors = torch.addmm(low_bias, h, low_weight.T, out=buffer[: len(h)]).to(hidden.dtype)
+            if features is not None:
+                errors += features.take(tokens).of_range(0, len(weight))
+            loss[tokens], bias_errors = _turn_into_errors(errors, target[tokens], scales), errors.sum(0)
+            if features is not None and grad_features is not None:
+                features.take(tokens).add_range_gradient(grad_features, errors)
+            errors = errors.to(dtype)
+        grad_bias += bias_errors
         grad_hidden[tokens] = product(errors, low_weight)
         if dtype == hidden.dtype and not by_onednn:
             grad_weight.addmm_(errors.T, h, beta=int(start > 0))
