@@ -2,6 +2,7 @@
 
 import argparse
 import codecs
+import importlib
 import io
 import os
 import re
@@ -10,23 +11,14 @@ import sys
 from collections.abc import Sequence
 
 from lmtrain import __version__
-from lmtrain.cli import (
-    bench,
-    compare,
-    doctor,
-    evaluate,
-    export,
-    fit,
-    generate,
-    listing,
-    ngram,
-    predict,
-    prepare,
-    rescore,
-    score,
-    tree,
-)
 from lmtrain.runtime.errors import InputError, TrainingError, describe_failure
+
+_COMMANDS = (
+    *("fit", "prepare", "doctor"),
+    *("eval", "score", "rescore", "predict", "generate", "export", "compare"),
+    *("ngram", "tree", "bench", "list"),
+)
+_MODULES = {"eval": "evaluate", "list": "listing"}  # where they aren't named after the command
 
 
 def _from_wandb_agent(argument: str) -> str:
@@ -36,18 +28,25 @@ def _from_wandb_agent(argument: str) -> str:
     return f"{match[1]}={'null' if match[2] == 'None' else match[2]}"
 
 
+def _is_positional(word: str) -> bool:
+    return word == "-" or not word.startswith("-")
+
+
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("lmtrain", description="Train language models with very large vocabularies.")
     parser.add_argument("--version", action="version", version=f"lmtrain {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    using = evaluate, score, rescore, predict, generate, export, compare
-    for command in (fit, prepare, doctor, *using, ngram, tree, bench, listing):
-        command.add_parser(commands)
-    parser.set_defaults(argv=sys.argv[1:] if argv is None else argv)
+    argv = sys.argv[1:] if argv is None else argv
+    for name in argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS:  # the others would only slow its start
+        importlib.import_module(f"lmtrain.cli.{_MODULES.get(name, name)}").add_parser(commands)
+    parser.set_defaults(argv=argv)
     args, rest = parser.parse_known_args(argv)
     # argparse takes optional positionals from only one side of an option.
-    if rest and getattr(args, "file", "") is None and (rest[0] == "-" or not rest[0].startswith("-")):
+    if rest and getattr(args, "file", "") is None and _is_positional(rest[0]):
         args.file = rest.pop(0)
+    if hasattr(args, "inputs"):
+        args.inputs = args.inputs + [word for word in rest if _is_positional(word)]
+        rest = [word for word in rest if not _is_positional(word)]
     if hasattr(args, "overrides"):
         args.overrides = [*map(_from_wandb_agent, args.overrides + rest)]
         rest = [word for word in args.overrides if word.startswith("-")]

@@ -4,7 +4,6 @@ import math
 import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
-from importlib.metadata import entry_points
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -87,7 +86,7 @@ class Registry:
         return decorate
 
     def names(self) -> list[str]:
-        return sorted({*self._entries, *entry_points(group=self._group).names})
+        return sorted({*self._entries, *self._plugins().names})
 
     def options_class(self, name: str) -> Any:
         return self._entry(name)[0]
@@ -115,10 +114,15 @@ class Registry:
 
     def _entry(self, name: str) -> tuple[type, str | type]:
         if name not in self._entries:
-            for plugin in entry_points(group=self._group, name=name):
+            for plugin in self._plugins().select(name=name):
                 plugin.load()  # importing it runs its decorator
                 if name not in self._entries:
                     raise InputError(f"the entry point {plugin.value} did not register the {self.kind} '{name}'")
         if name not in self._entries:
             raise unknown(self.kind, name, self.names())
         return self._entries[name]
+
+    def _plugins(self) -> Any:
+        from importlib.metadata import entry_points  # slow to import, and scoring with an n-gram model needs none
+
+        return entry_points(group=self._group)

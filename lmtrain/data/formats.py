@@ -20,7 +20,7 @@ from lmtrain.runtime.files import COMPRESSIONS
 _BATCH_ROWS = 2000
 _JSON = dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl")
 _FORMATS = _JSON | {".txt": "text", ".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}
-_DECODER = json.JSONDecoder(strict=False)  # some writers leave tabs unescaped
+DECODER = json.JSONDecoder(strict=False)  # some writers leave tabs unescaped
 _EXPECTED = "expected one JSON object a line, or one array of them"
 _WHOLE_LINES = "If it is plain text, set data.format=text, or --data-format text"
 
@@ -45,12 +45,12 @@ def read_rows(
 ) -> Iterator[list[str]]:
     """Without a `path`, of standard input. Without a `form`, the suffix gives it, or else the content."""
     origin = path or "standard input"
-    form = form or _trusted_format(path, column)
+    form = form or trusted_format(path, column)
     if form == "parquet" or (form is None and path and is_parquet(path)):
-        return _parquet(path, column)
+        return ([as_text(value, column, path) for value in batch[column]] for batch in parquet_batches(path, column))
     blocks = line_blocks(path, encoding, cleans=cleans)
     if form is None:
-        first, blocks = _first_lines(blocks)
+        first, blocks = first_lines(blocks)
         form = format_of_lines(first, column)
     if form == "text":
         return blocks
@@ -59,13 +59,13 @@ def read_rows(
     return iter(lambda: list(itertools.islice(rows, _BATCH_ROWS)), [])
 
 
-def _trusted_format(path: Path | None, column: str) -> str | None:
+def trusted_format(path: Path | None, column: str) -> str | None:
     """Spreadsheets save tables as .txt, so that suffix settles nothing once a column is asked for."""
     form = named_format(path) if path else None
     return None if form == "text" and column != DataConfig.column else form
 
 
-def _first_lines(blocks: Iterator[list[str]]) -> tuple[list[str], Iterator[list[str]]]:
+def first_lines(blocks: Iterator[list[str]]) -> tuple[list[str], Iterator[list[str]]]:
     """Those that aren't blank, and all the blocks again."""
     read, first = [], list[str]()
     while len(first) < FIRST_LINES and (block := next(blocks, None)) is not None:
@@ -77,16 +77,20 @@ def _first_lines(blocks: Iterator[list[str]]) -> tuple[list[str], Iterator[list[
 def _json(lines: Iterator[str], column: str, origin: object, cleans: bool) -> Iterator[str]:
     has_warned = False
     for place, record, has_escapes in _json_records(lines, column, origin):
-        if not isinstance(record, dict):
-            raise InputError(f"{place}: {_EXPECTED}. {_WHOLE_LINES}")
-        if column not in record:
-            raise missing_column(column, record, place)
-        text = as_text(record[column], column, place)
+        text = text_of(record, column, place)
         if cleans and has_escapes and (whole := encodable(text).replace("\0", " ")) != text:
             if not has_warned:
                 say(f"warning: {place}: an escape gives no character of text, and is replaced")
             text, has_warned = whole, True
         yield text
+
+
+def text_of(record: Any, column: str, place: str) -> str:
+    if not isinstance(record, dict):
+        raise InputError(f"{place}: {_EXPECTED}. {_WHOLE_LINES}")
+    if column not in record:
+        raise missing_column(column, record, place)
+    return as_text(record[column], column, place)
 
 
 def _json_records(lines: Iterator[str], column: str, origin: object) -> Iterator[tuple[str, Any, bool]]:
@@ -96,23 +100,23 @@ def _json_records(lines: Iterator[str], column: str, origin: object) -> Iterator
         if not line.strip():
             continue
         if is_first and line.lstrip().startswith("["):
-            for index, item in enumerate(_decoded("\n".join([line, *lines]), origin, number), 1):
+            for index, item in enumerate(decoded("\n".join([line, *lines]), origin, number), 1):
                 yield f"{origin}, item {index}", {column: item} if isinstance(item, str) else item, True
             return
         is_first = False
-        yield f"{origin}, line {number}", _decoded(line, origin, number), "\\u" in line
+        yield f"{origin}, line {number}", decoded(line, origin, number), "\\u" in line
 
 
-def _decoded(text: str, origin: object, first_line: int) -> Any:
+def decoded(text: str, origin: object, first_line: int) -> Any:
     try:
-        return _DECODER.decode(text)
+        return DECODER.decode(text)
     except (ValueError, RecursionError) as error:
         line = first_line + getattr(error, "lineno", 1) - 1
         problem = getattr(error, "msg", error)
         raise InputError(f"{origin}, line {line}: {_EXPECTED} ({problem}). {_WHOLE_LINES}") from error
 
 
-def _parquet(path: Path | None, column: str) -> Iterator[list[str]]:
+def parquet_batches(path: Path | None, column: str, *, every_column: bool = False) -> Iterator[dict[str, list[Any]]]:
     import pyarrow.parquet  # takes a tenth of a second
 
     if path is None:
@@ -123,8 +127,8 @@ def _parquet(path: Path | None, column: str) -> Iterator[list[str]]:
         with path.open("rb") as file, pyarrow.parquet.ParquetFile(file) as table:
             if column not in table.schema_arrow.names:
                 raise missing_column(column, table.schema_arrow.names, path)
-            for batch in table.iter_batches(_BATCH_ROWS, columns=[column], use_threads=False):
-                yield [as_text(value, column, path) for value in batch[column].to_pylist()]
+            for batch in table.iter_batches(_BATCH_ROWS, columns=None if every_column else [column], use_threads=False):
+                yield batch.to_pydict()
     except (OSError, pyarrow.ArrowException, UnicodeError) as error:
         kind = ReadError if getattr(error, "errno", None) else InputError
         raise kind(f"cannot read {path} as parquet: {error}") from error
@@ -145,14 +149,14 @@ def format_of_lines(first: list[str], column: str) -> str:
 
     By the first lines that aren't blank.
     """
-    if _are_json_objects(first) or _begin_one_json_value(first):
+    if are_json_objects(first) or _begin_one_json_value(first):
         return "jsonl"
     if column != DataConfig.column and first[:1] in ([column], [f'"{column}"']):  # a table of one column
         return "csv"
     return next((form for mark, form in _DELIMITERS.items() if _are_a_table(first, mark, column)), "text")
 
 
-def _are_json_objects(lines: list[str]) -> bool:
+def are_json_objects(lines: list[str]) -> bool:
     """Most of them are enough, so that a damaged line is reported."""
     return 2 * sum(_JSON_START.match(line) is not None and _json_end(line) == "whole" for line in lines) > len(lines)
 

@@ -21,14 +21,16 @@ _ANY_LINE_END = re.compile(r"\r\n?")
 _BOM, _CTRL_Z = "\ufeff", "\x1a"
 
 
-def line_blocks(path: Path | None, encoding: str = "utf-8", *, cleans: bool = True) -> Iterator[list[str]]:
+def line_blocks(
+    path: Path | None, encoding: str = "utf-8", *, cleans: bool = True, errors: str = "strict"
+) -> Iterator[list[str]]:
     """The lines of a file, or with None of standard input, without their ends.
 
-    Unless it `cleans`, every carriage return ends a line, and stray marks stay.
+    Unless it `cleans`, every carriage return ends a line, and stray marks stay. `errors` is as in `bytes.decode`.
     """
     name, number, has_nul = path or "standard input", 1, False
     try:
-        for text in _whole_lines(path, encoding, cleans):
+        for text in _whole_lines(path, encoding, errors, cleans):
             if "\0" in text:
                 if text.count("\0") > max(1, _MOST_NUL_SHARE * len(text)):
                     raise InputError(f"{name} has NUL bytes, so it is binary or not {encoding}: check data.encoding")
@@ -45,17 +47,32 @@ def line_blocks(path: Path | None, encoding: str = "utf-8", *, cleans: bool = Tr
     except UnicodeError as error:
         good = error.object[: error.start].decode(encoding, "ignore") if isinstance(error, UnicodeDecodeError) else ""
         line = number + good.count("\n")
-        raise InputError(
-            f"{name}, line {line}: these bytes aren't {encoding} ({getattr(error, 'reason', error)}). "
-            "Set data.encoding, or --encoding, to the file's encoding"
-        ) from error
+        raise wrong_encoding(f"{name}, line {line}", f"{encoding} ({getattr(error, 'reason', error)})") from error
     except OSError as error:
         raise ReadError(f"cannot read {name}: {error.strerror or error}") from error
 
 
-def _whole_lines(path: Path | None, encoding: str, cleans: bool) -> Iterator[str]:
+def wrong_encoding(place: object, encoding: str) -> InputError:
+    advice = "Set data.encoding, or --encoding, to the file's encoding"
+    return InputError(f"{place}: these bytes aren't {encoding}. {advice}")
+
+
+def lines_of(document: str) -> list[str]:
+    """As if it were a file, except that an empty document has one empty line."""
+    if "\r" in document:
+        document = _LINE_END.sub("\n", document)
+    return document.removesuffix("\n").split("\n")
+
+
+def split_id(line: str) -> tuple[str, str]:
+    name, text = [*line.split(None, 1), "", ""][:2]
+    return name, text.rstrip()
+
+
+def _whole_lines(path: Path | None, encoding: str, errors: str, cleans: bool) -> Iterator[str]:
     """Blocks of lines, with a line feed between them and none after the last."""
-    decoder, unfinished, returns, has_feeds = codecs.getincrementaldecoder(encoding)(), list[str](), "", False
+    decoder = codecs.getincrementaldecoder(encoding)(errors)
+    unfinished, returns, has_feeds = list[str](), "", False
     returns_end_lines = not cleans
     with open_bytes(path) as file:
         while block := file.read(_BLOCK_BYTES):

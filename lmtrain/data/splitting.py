@@ -32,7 +32,7 @@ _LOWERCASE: list[dict[str, Any]] = [
 ]
 _MOST_REMEMBERED = 1 << 19
 _UNSEEN = 2**32 - 1
-_CHARACTERS_IN_PYTHON, _LEAST_COMPILED = 1 << 23, 1 << 12  # of a whole text, and of one call
+_CHARACTERS_IN_PYTHON, _LEAST_COMPILED = 1 << 22, 1 << 12  # of a whole text, and of one call
 
 
 _QUOTE = '"'  # the same mark opens and closes
@@ -79,7 +79,7 @@ class Splitting:
 
     def unwrapped(self, rows: list[str]) -> list[str]:
         """Without the markers that the model's training text lost."""
-        return unwrapped(rows, self.markers)
+        return [unwrapped([row], self.markers)[0] if ">" in row else row for row in rows]
 
     def steps(self) -> dict[str, Any]:
         """As parts of a tokenizer's JSON."""

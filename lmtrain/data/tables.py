@@ -1,4 +1,4 @@
-"""The text column of a CSV or TSV file."""
+"""The records of a CSV or TSV file."""
 
 import csv
 import itertools
@@ -14,22 +14,44 @@ _MOST_TITLE_LINES = 20
 _MOST_FIELD_CHARACTERS = 2**31 - 1
 
 
+class Table:
+    """Yields (line number, fields) for each record, or in place of its fields the reason why it can't be read."""
+
+    def __init__(self, lines: Iterator[str], form: str, column: str, origin: object) -> None:
+        csv.field_size_limit(_MOST_FIELD_CHARACTERS)
+        first = list(itertools.islice(lines, _MOST_TITLE_LINES))
+        is_empty = not any(map(str.strip, first))
+        header = (0, ",", [column], 0) if is_empty else _find_header(first, form, column, origin)
+        skipped, self._delimiter, self._header, self.place = header
+        rest = iter(()) if is_empty else itertools.chain(first[skipped:], lines)
+        self._records = _Records(rest, skipped, self._delimiter, len(self._header), origin)
+        self._origin = origin
+        self.names = [name.strip() for name in self._header]
+        self.names[self.place] = column
+
+    def __iter__(self) -> Iterator[tuple[int, list[str] | InputError]]:
+        for number, fields in self._records:
+            if isinstance(fields, InputError):
+                yield number, fields
+            elif fields == self._header or not any(map(str.strip, fields)):  # a header repeats where files were joined
+                continue
+            elif len(fields) <= self.place or any(map(str.strip, fields[len(self._header) :])):
+                yield number, self._wrong_width(number, len(fields))
+            else:
+                yield number, fields
+
+    def _wrong_width(self, number: int, width: int) -> InputError:
+        return InputError(
+            f"{self._origin}, line {number}: there are {width} fields, but the header has {len(self._header)}. "
+            f"Quote fields that hold {self._delimiter!r}, or {_WHOLE_LINES}"
+        )
+
+
 def table_column(lines: Iterator[str], form: str, column: str, origin: object) -> Iterator[str]:
-    csv.field_size_limit(_MOST_FIELD_CHARACTERS)
-    first = list(itertools.islice(lines, _MOST_TITLE_LINES))
-    if not any(map(str.strip, first)):
-        return
-    skipped, delimiter, header, place = _find_header(first, form, column, origin)
-    records = _Records(itertools.chain(first[skipped:], lines), skipped, delimiter, len(header), origin)
-    for number, fields in records:
-        if fields == header or not any(map(str.strip, fields)):  # a header repeats where files were joined
-            continue
-        if len(fields) <= place or any(map(str.strip, fields[len(header) :])):
-            raise InputError(
-                f"{origin}, line {number}: there are {len(fields)} fields, but the header has {len(header)}. "
-                f"Quote fields that hold {delimiter!r}, or {_WHOLE_LINES}"
-            )
-        yield fields[place]
+    for _, fields in (table := Table(lines, form, column, origin)):
+        if isinstance(fields, InputError):
+            raise fields
+        yield fields[table.place]
 
 
 def _find_header(lines: list[str], form: str, column: str, origin: object) -> tuple[int, str, list[str], int]:
@@ -58,7 +80,7 @@ class _Records:
         self._lines, self._number, self._delimiter, self._width, self._origin = lines, number, delimiter, width, origin
         self._put_back: deque[str] = deque()
 
-    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
+    def __iter__(self) -> Iterator[tuple[int, list[str] | InputError]]:
         while (line := self._next_line()) is not None:
             fields, lines = self._quoted(line) if '"' in line else (line.split(self._delimiter), 1)
             yield self._number + 1, fields
@@ -67,7 +89,7 @@ class _Records:
     def _next_line(self) -> str | None:
         return self._put_back.popleft() if self._put_back else next(self._lines, None)
 
-    def _quoted(self, line: str) -> tuple[list[str], int]:
+    def _quoted(self, line: str) -> tuple[list[str] | InputError, int]:
         taken: list[str] = []
 
         def feed() -> Iterator[str]:
@@ -76,6 +98,7 @@ class _Records:
                 yield each.replace("\r", " ") + "\n"
 
         is_tsv, literal = self._delimiter == "\t", line.split(self._delimiter)
+        alone: list[str] | InputError = literal  # what the line is by itself
         try:
             fields = next(csv.reader(feed(), delimiter=self._delimiter, strict=True, skipinitialspace=not is_tsv))
             swallowed_rows = taken[1:] and len(literal) == self._width and "\t" in "".join(fields)
@@ -83,9 +106,9 @@ class _Records:
                 return fields, len(taken)
         except csv.Error as error:
             if not is_tsv:
-                raise InputError(
+                alone = InputError(
                     f"{self._origin}, line {self._number + 1}: a quoted field is malformed ({error}). "
                     f"Double the quotes within a field, or {_WHOLE_LINES}"
-                ) from error
+                )
         self._put_back.extendleft(reversed(taken[1:]))
-        return literal, 1
+        return alone, 1

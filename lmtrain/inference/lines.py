@@ -1,20 +1,28 @@
-"""Scoring lines of text: one result for each, in order, in blocks of bounded size."""
+"""Scoring lines, and documents of several lines: one result for each, in order, in blocks of bounded size."""
 
+import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from lmtrain.data.documents import Document
+from lmtrain.data.lines import lines_of
 from lmtrain.data.token_files import Text, warn_if_mostly_unknown
 from lmtrain.data.vocabulary import UNKNOWN, Vocabulary
 from lmtrain.inference import Scorer
 from lmtrain.inference.evaluation import spelling_cost
 from lmtrain.runtime.errors import InputError
 
+ANNOTATIONS = ("log_prob", "tokens", "ppl")
+
 _BLOCK_CHARACTERS = 1 << 19
+_MOST_EXPONENT = 709  # JSON has no infinity
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -40,66 +48,113 @@ class UnknownPolicy:
         return of_unk - self.penalty - (spelling_cost(ids - UNKNOWN) if self.oov == "spell" else 0)
 
 
-class ScoredLine(NamedTuple):
-    name: str  # its id, or empty
-    text: str
-    log_prob: float
-    ids: np.ndarray  # with the closing <eos>, and UNKNOWN or more for unknown words
+class _Block(NamedTuple):
+    lines: list[str]
+    bounds: np.ndarray  # [lines + 1] of their tokens
+    ids: np.ndarray  # with each line's <eos>, and UNKNOWN or more for unknown words
     log_probs: np.ndarray
+    unknown: np.ndarray  # positions
 
 
-def split_id(line: str) -> tuple[str, str]:
-    name, text = [*line.split(None, 1), "", ""][:2]
-    return name, text.rstrip()
+class Score(NamedTuple):
+    """Of one line, or of one document."""
+
+    log_prob: float
+    tokens: int  # that were scored, with an <eos> for each line
+    block: _Block
+    first_line: int
+    stop_line: int
+
+    def words(self, vocabulary: Vocabulary) -> Iterator[tuple[str, float, bool]]:
+        """(spelling, log-probability, whether it is unknown) for each token."""
+        for line in range(self.first_line, self.stop_line):
+            span = slice(*self.block.bounds[line : line + 2])
+            ids, log_probs = self.block.ids[span], self.block.log_probs[span]
+            words = [*vocabulary.tokens(self.block.lines[line], ids[:-1].tolist()), vocabulary.words[vocabulary.eos]]
+            yield from zip(words, log_probs.round(6).tolist(), (ids >= UNKNOWN).tolist(), strict=True)
 
 
 def score_lines(
     scorer: Scorer, lines: Iterable[tuple[str, str]], policy: UnknownPolicy, origin: object = None
-) -> Iterator[ScoredLine]:
-    """For (id, text) pairs. With an `origin` to name, it warns at the end if most words were unknown."""
+) -> Iterator[Score]:
+    """With an `origin` to name, it warns at the end if most words were unknown."""
+    return (
+        score
+        for _, score in _scored(scorer, _blocks((text for _, text in lines), len), lambda line: [line], policy, origin)
+    )
+
+
+def score_documents(
+    scorer: Scorer, documents: Iterable[Document], policy: UnknownPolicy, origin: object
+) -> Iterator[tuple[Document, Score]]:
+    """A document's score is the sum over its lines, each of which is scored alone."""
+    blocks = _blocks(documents, lambda document: document.size)
+    return _scored(scorer, blocks, lambda document: lines_of(document.text), policy, origin)
+
+
+def _blocks(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
+    block, size, failure = [], 0, None
+    try:
+        for item in items:
+            block.append(item)
+            size += size_of(item) + 8
+            if size > _BLOCK_CHARACTERS:
+                yield block
+                block, size = [], 0
+    except InputError as error:  # a file that is cut short still gives the scores of what came before
+        failure = error
+    if block:
+        yield block
+    if failure:
+        raise failure
+
+
+def _scored(
+    scorer: Scorer,
+    blocks: Iterable[list[Item]],
+    split: Callable[[Item], list[str]],
+    policy: UnknownPolicy,
+    origin: object,
+) -> Iterator[tuple[Item, Score]]:
     unknown = words = 0
-    for block in _blocks(lines):
-        text, scored = _score_block(scorer, block, policy)
-        unknown, words = unknown + text.oov, words + len(text) - len(block)
-        yield from scored
+    for items in blocks:
+        lines = list(map(split, items))
+        block = _score_block(scorer, list(itertools.chain.from_iterable(lines)), policy)
+        unknown += len(block.unknown)
+        words += len(block.ids) - len(block.lines)
+        line_bounds = list(itertools.accumulate(map(len, lines), initial=0))
+        bounds = block.bounds[line_bounds]
+        totals = np.add.reduceat(block.log_probs, bounds[:-1])
+        tokens = np.diff(bounds)
+        if policy.oov == "skip":
+            tokens -= np.diff(np.searchsorted(block.unknown, bounds))
+        scores = map(Score, totals.tolist(), tokens.tolist(), itertools.repeat(block), line_bounds, line_bounds[1:])
+        yield from zip(items, scores, strict=True)
     if origin is not None:
         warn_if_mostly_unknown(unknown, words, origin)
 
 
-def _blocks(lines: Iterable[tuple[str, str]]) -> Iterator[list[tuple[str, str]]]:
-    block, size = [], 0
-    for line in lines:
-        block.append(line)
-        size += len(line[0]) + len(line[1]) + 8
-        if size > _BLOCK_CHARACTERS:
-            yield block
-            block, size = [], 0
-    if block:
-        yield block
-
-
-def _score_block(scorer: Scorer, lines: list[tuple[str, str]], policy: UnknownPolicy) -> tuple[Text, list[ScoredLine]]:
-    vocabulary, texts = scorer.vocabulary, [text for _, text in lines]
-    texts = vocabulary.splitting.unwrapped(texts)
-    ids, ends = vocabulary.encode_block(texts)
-    unknown = np.flatnonzero(ids >= UNKNOWN)
-    text = Text(np.where(ids >= UNKNOWN, np.uint32(vocabulary.unk or 0), ids), ends, vocabulary.eos, unknown)
-    log_probs = scorer.log_probs(text, by_row=True)
+def _score_block(scorer: Scorer, lines: list[str], policy: UnknownPolicy) -> _Block:
+    vocabulary = scorer.vocabulary
+    lines = vocabulary.splitting.unwrapped(lines)
+    ids, ends = vocabulary.encode_block(lines)
+    unknown, tokens = np.flatnonzero(ids >= UNKNOWN), ids.copy()
+    tokens[unknown] = vocabulary.unk or 0
+    log_probs = scorer.log_probs(Text(tokens, ends, vocabulary.eos, unknown), by_row=True)
     log_probs[unknown] = policy.scores(log_probs[unknown], ids[unknown])
-    starts = [0, *ends[:-1].tolist()]
-    totals = np.add.reduceat(log_probs, starts).tolist()
-    return text, [
-        ScoredLine(name, row, total, ids[start:end], log_probs[start:end])
-        for (name, _), row, total, start, end in zip(lines, texts, totals, starts, ends.tolist(), strict=True)
-    ]
+    return _Block(lines, np.concatenate([[0], ends]), ids, log_probs, unknown)
 
 
-def formatted(line: ScoredLine, form: str, vocabulary: Vocabulary, *, raw: bool) -> str:
-    if form != "jsonl":
-        value = line.log_prob * {"ln": 1, "log10": 1 / math.log(10), "kaldi": -1}[form]
-        return f"{line.name} {value:.6f}" if line.name else f"{value:.6f}"
-    words = [*vocabulary.tokens(line.text, line.ids[:-1].tolist()), vocabulary.words[vocabulary.eos]]
-    key = "raw_score" if raw else "log_prob"
-    each = zip(words, line.log_probs.round(6).tolist(), (line.ids >= UNKNOWN).tolist(), strict=True)
-    record = {key: round(line.log_prob, 6), "words": [{"word": w, key: score, "oov": oov} for w, score, oov in each]}
-    return json.dumps({"id": line.name} | record if line.name else record)
+def formatted(document: Document, score: Score, form: str, vocabulary: Vocabulary, *, raw: bool) -> str:
+    name = document.name
+    if form == "annotate":
+        perplexity = math.exp(min(-score.log_prob / score.tokens, _MOST_EXPONENT))
+        values = round(score.log_prob, 6), score.tokens, round(perplexity, 6)
+        return document.with_fields(dict(zip(ANNOTATIONS, values, strict=True)))
+    if form == "jsonl":
+        key = "raw_score" if raw else "log_prob"
+        words = [{"word": word, key: value, "oov": oov} for word, value, oov in score.words(vocabulary)]
+        record = {key: round(score.log_prob, 6), "words": words}
+        return json.dumps(record if name == "" else {"id": name} | record)
+    value = score.log_prob * {"ln": 1, "log10": 1 / math.log(10), "kaldi": -1}[form]
+    return f"{value:.6f}" if name == "" else f"{name} {value:.6f}"

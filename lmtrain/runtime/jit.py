@@ -29,6 +29,7 @@ _LOG2_E, _LN_2 = np.float32(math.log2(math.e)), np.float32(math.log(2))
 _EXP_SERIES = tuple(np.float32(1 / math.factorial(power)) for power in range(6, -1, -1))
 
 wide: Any = np.int64  # a cast in compiled code, where `int` would keep a narrow type
+at: Any = np.uint64  # an index that compiled code needn't check for counting from the end
 
 HAS_C_COMPILER = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))  # those that Triton looks for
 _HAS_TRITON = HAS_C_COMPILER and find_spec("triton") is not None
@@ -96,17 +97,31 @@ def array(tensor: "torch.Tensor") -> np.ndarray:
     return tensor.detach().contiguous().numpy()
 
 
+def _emit_prefetch(builder: Any, pointer: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+    flags = [cgutils.int32_t(flag) for flag in (0, 3, 1)]  # to read, into every level, as data
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.bitcast(pointer, cgutils.voidptr_t), *flags])
+
+
 @intrinsic
 def prefetch(typing_context: Any, row: Any) -> Any:
     """In compiled code, `prefetch(row)` asks for the array's first cache line without waiting for it."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        data = builder.bitcast(context.make_array(row)(context, builder, args[0]).data, cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
-        flags = [cgutils.int32_t(flag) for flag in (0, 3, 1)]  # to read, into every level, as data
-        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), [data, *flags])
+        _emit_prefetch(builder, context.make_array(row)(context, builder, args[0]).data)
 
     return numba.void(row), emit
+
+
+@intrinsic
+def prefetch_at(typing_context: Any, vector: Any, index: Any) -> Any:
+    """The same for `vector[index]` of a contiguous array. The index may be out of range."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        _emit_prefetch(builder, builder.gep(context.make_array(vector)(context, builder, args[0]).data, [args[1]]))
+
+    return numba.void(vector, numba.int64), emit
 
 
 @inner

@@ -22,10 +22,13 @@ KINDS = [[], ["vocab.split=words", "vocab.lowercase=true"], ["vocab.split=charac
 def test_the_compiled_table_gives_the_plain_ids(split, monkeypatch):
     monkeypatch.setattr(chunk_table, "_MOST_CHUNKS", 64)  # so that it starts afresh now and then
     chance, letters = random.Random(0), "aaAb,é字 \t\n\x0b\x1c\xa0\u3000\ud800\0ÿ"
-    words = Vocabulary.from_words(["a", "b", ",", "a\xa0b", "字", "aa"], split)._encode_words
-    table = chunk_table.ChunkTable(words.plainly, 6)
+    words = Vocabulary.from_words(["a", "b", ",", "a\xa0b", "字", "aa", "aaaaaaab", "baaaaaaaa"], split)._encode_words
+    table = chunk_table.ChunkTable(words.plainly, 8)
     for _ in range(200):
         rows = ["".join(chance.choices(letters, k=chance.randrange(12))) for _ in range(chance.randrange(1, 9))]
+        rows += [
+            " ".join(f"{'a' * chance.randrange(20)}{chance.choice('bé')}{'a' * chance.choice([0, 8])}" for _ in rows)
+        ]
         for found, expected in zip(table(rows), words.plainly(rows), strict=True):
             assert found.dtype == expected.dtype and found.tolist() == expected.tolist(), rows
 

@@ -3,16 +3,18 @@
 import numpy as np
 
 from lmtrain.runtime import jit
+from lmtrain.runtime.jit import at, prefetch_at, wide
 from lmtrain.stats.ngram.trie import Trie
 
 _BLOCK = 512
+_LOW_HALF = 2**32 - 1  # two numbers share a word, which halves what a search stores
 
 
 @jit.inner
 def child(trie: Trie, node: int, word: int) -> int:
     if node < 0:
         return -1
-    first = jit.wide(trie.child_start[node])
+    first = wide(trie.child_start[node])
     count = trie.child_start[node + 1] - first
     while count > 1:  # without a branch to mispredict
         half = count >> 1
@@ -54,53 +56,68 @@ def pair_log_probs(trie: Trie, histories: np.ndarray, owner: np.ndarray, words: 
 
 
 @jit.inner
-def _find_children(trie: Trie, parents: np.ndarray, words: np.ndarray, found: np.ndarray, scratch: np.ndarray) -> None:
-    """`found[i] = child(trie, parents[i], words[i])`."""
-    count, searching, left = scratch[0], scratch[1], 0
-    for i in range(len(words)):
-        found[i] = trie.child_start[max(parents[i], 0)]
-        count[i] = (trie.child_start[parents[i] + 1] - found[i]) * (parents[i] >= 0)
-        searching[left] = i
-        left += count[i] > 1
+def _find_children(trie: Trie, places: np.ndarray, nodes: np.ndarray, words: np.ndarray, scratch: np.ndarray) -> None:
+    """In place, `nodes[i] = child(trie, nodes[i], words[places[i]])`."""
+    listed, searches, spans, left = trie.word, scratch[0], scratch[1], 0
+    for i in range(len(nodes)):
+        first = wide(trie.child_start[at(nodes[i])])
+        count = trie.child_start[at(nodes[i] + 1)] - first
+        prefetch_at(listed, first + (count >> 1))
+        nodes[i] = first if count else -1
+        searches[at(left)] = words[at(places[i])] << 32 | i
+        spans[at(left)] = first << 32 | count
+        left += count > 1
     while left:
-        turn, left = searching[:left], 0
-        for i in turn:
-            half = count[i] >> 1
-            found[i] += half * (trie.word[found[i] + half] <= words[i])
-            count[i] -= half
-            jit.prefetch(trie.word[found[i] + (count[i] >> 1) :])
-            searching[left] = i
-            left += count[i] > 1
+        turn, left = left, 0
+        for j in range(turn):  # without a branch to mispredict
+            search, first, count = searches[j], spans[j] >> 32, spans[j] & _LOW_HALF
+            half = count >> 1
+            first += half & -wide(listed[at(first + half)] <= search >> 32)
+            count -= half
+            prefetch_at(listed, first + (count >> 1))
+            nodes[at(search & _LOW_HALF)] = first
+            searches[at(left)] = search
+            spans[at(left)] = first << 32 | count
+            left += count > 1
+    for i in range(len(nodes)):
+        nodes[i] |= -wide(listed[at(max(nodes[i], 0))] != words[at(places[i])])
+
+
+@jit.inner
+def _score_block(
+    trie: Trie, words: np.ndarray, backed_off: np.ndarray, longest: np.ndarray, scratch: np.ndarray
+) -> None:
+    """For each of `words`, finds the longest n-gram that ends in it, and the sum of the longer contexts' back-offs."""
+    places, contexts, nodes, count = scratch[2], scratch[3], scratch[4], len(words) - 1
     for i in range(len(words)):
-        if count[i] == 0 or trie.word[found[i]] != words[i]:
-            found[i] = -1
+        places[i] = i + 1
+        longest[i] = contexts[i] = nodes[i] = words[i]
+        backed_off[i] = 0
+    for _ in range(len(trie.order_start) - 2):  # contexts[i] is the listed n-gram of this order before places[i]
+        for i in range(count):
+            prefetch_at(trie.backoff, contexts[i])
+        _find_children(trie, places, nodes[:count], words, scratch)
+        tried, count = count, 0
+        for i in range(tried):
+            place, node = places[i], nodes[i]
+            backed_off[at(place)] = (backed_off[at(place)] + trie.backoff[at(contexts[i])]) * (node < 0)
+            longest[at(place)] = max(longest[at(place)], node)  # nodes are numbered by order
+            places[at(count)] = place + 1
+            contexts[at(count)] = nodes[at(count)] = node
+            count += (node >= 0) & (place + 1 < len(words))
 
 
 @jit.inner
-def _score_block(trie: Trie, tokens: np.ndarray, eos: int, start: int, out: np.ndarray, scratch: np.ndarray) -> None:
-    """`out` = the scores of the tokens from `start`."""
+def _score(trie: Trie, tokens: np.ndarray, eos: int, out: np.ndarray, sums: np.ndarray, scratch: np.ndarray) -> None:
     history = len(trie.order_start) - 2
-    size = history + len(out)
-    words, shorter, longer = scratch[2, :size], scratch[3, :size], scratch[4, :size]
-    for i in range(size):
-        words[i] = shorter[i] = jit.wide(tokens[start + i - history]) if start + i >= history else eos
-    for i in range(len(out)):
-        out[i] = trie.log_prob[words[history + i]]
-    for length in range(1, history + 1):  # of the contexts; shorter[i] is the node of the one that ends at word i
-        _find_children(trie, shorter[length - 1 : -1], words[length:], longer[length:], scratch)
-        for i in range(len(out)):
-            context, node = shorter[history + i - 1], longer[history + i]
-            if node >= 0:
-                out[i] = trie.log_prob[node]
-            elif context >= 0:
-                out[i] += trie.backoff[context]
-        shorter, longer = longer, shorter
-
-
-@jit.inner
-def _score(trie: Trie, tokens: np.ndarray, eos: int, out: np.ndarray, scratch: np.ndarray) -> None:
     for start in range(0, len(tokens), _BLOCK):
-        _score_block(trie, tokens, eos, start, out[start : start + _BLOCK], scratch)
+        size = min(_BLOCK, len(tokens) - start)
+        words, longest = scratch[5, : history + size], scratch[6]
+        for i in range(len(words)):
+            words[i] = wide(tokens[start + i - history]) if start + i >= history else eos
+        _score_block(trie, words, sums, longest, scratch)
+        for i in range(size):
+            out[start + i] = sums[history + i] + trie.log_prob[at(longest[history + i])]
 
 
 def text_log_probs(trie: Trie, tokens: np.ndarray, eos: int) -> np.ndarray:
@@ -109,6 +126,6 @@ def text_log_probs(trie: Trie, tokens: np.ndarray, eos: int) -> np.ndarray:
     One lookup is a chain of cache misses. So a block of tokens climbs the trie together, an order at a time, and their
     binary searches take turns: the misses of different tokens then overlap.
     """
-    out = np.empty(len(tokens))
-    _score(trie, tokens, eos, out, np.empty((5, _BLOCK + trie.order), np.int64))
+    out, room = np.empty(len(tokens)), _BLOCK + trie.order
+    _score(trie, tokens, eos, out, np.empty(room), np.empty((7, room), np.int64))
     return out
