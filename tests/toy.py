@@ -4,18 +4,21 @@ import json
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from lmtrain import load_config
+from lmtrain.data.vocabulary import Vocabulary
 from lmtrain.encoders import encoder_names
 from lmtrain.heads import build_head
 from lmtrain.model import LanguageModel
 from lmtrain.stats import checked_corpus
-from lmtrain.storage.checkpoint import newest_checkpoint
+from lmtrain.storage.checkpoint import Checkpoint, newest_checkpoint
 from lmtrain.storage.folders import open_model
+from lmtrain.storage.run_state import RunState
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "lmtrain"]
@@ -91,6 +94,23 @@ def random_model(*overrides):
         for param in model.parameters():
             param += 0.3 * torch.randn(param.shape)
     return model
+
+
+def started(keys, words, source=None, seed=0):
+    """(a model far from its starting values unless it has a source, its checkpoint, what was reported)."""
+    from lmtrain.training.setup import new_model  # most users of this module run without Lightning
+
+    random, said = np.random.default_rng(seed), []
+    tokens = random.permutation(words)[random.zipf(1.3, 3000) % words]
+    counts, spellings = np.bincount(tokens, minlength=words), [f"w{index}" for index in range(words)]
+    first_counts = source and source.vocabulary.founding_counts
+    corpus = replace(checked_corpus(counts, tokens, spellings), first_counts=first_counts, report=said.append)
+    config = load_config(None, ["encoder.dim=8", *keys])
+    model = new_model(config.architecture, config.run, corpus, source).eval()
+    for param in () if source else model.parameters():
+        param.data += 0.3 * torch.randn(param.shape)
+    vocabulary = Vocabulary(spellings, 0, 1, counts, first_counts=first_counts)
+    return model, Checkpoint(Path("source"), RunState(config, vocabulary), model.state_dict()), "\n".join(said)
 
 
 def gradients(loss, module, *inputs):

@@ -1,5 +1,6 @@
 """The keys that say where the text is, and how it becomes tokens and batches."""
 
+import math
 from dataclasses import dataclass
 
 from lmtrain.config import Options, option
@@ -24,7 +25,8 @@ class DataConfig(Options):
     revision: str | None = option(None, "the Hub dataset's branch, tag or commit")
     column: str = option("text", "the text column of a Hub dataset, JSONL, CSV, TSV or parquet")
     train: list[str] = option([], "local files or globs; setting it replaces the config's source and splits")
-    valid: list[str] = option([], "local files or globs; without any, the end of the training text is held out")
+    weights: list[float] = option([], "the share of each entry of data.train in a batch; else they are one text")
+    valid: list[str] = option([], "local files or globs, also reported apart; else the training text's end is held out")
     test: list[str] = option([], "local files or globs, for `eval --split test`")
     encoding: str = option("utf-8", "of local text, JSONL, CSV and TSV")
     format: str | None = option(None, "of local files; else each file's suffix or content says", choices=FORMATS)
@@ -41,6 +43,10 @@ class DataConfig(Options):
         super().__post_init__()
         if self.dataset and self.train:
             raise InputError("dataset and data.train are both set: choose one source")
+        if not all(0 < weight < math.inf for weight in self.weights):
+            raise InputError(f"weights must be above zero, not {self.weights}: leave out a source that has no share")
+        if self.weights and self.streaming:
+            raise InputError("weights needs the token cache: leave out data.streaming")
         self.column = typed(self.column)
         try:
             "a".encode(self.encoding)

@@ -18,6 +18,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from lmtrain.config.adapting import adapting_recipe, inherited_keys, stored_values
 from lmtrain.config.data import SPLITS
 from lmtrain.config.recipe import DEFAULT_INPUT, recipe_for
 from lmtrain.config.schema import COMPONENTS, FREE_KEYS, LOCATION_KEYS, SECTIONS, Config
@@ -27,9 +28,9 @@ from lmtrain.runtime.files import read_text
 Layer = dict[str, dict[str, Any]]
 
 _BUILTIN = Path(__file__).parent.parent / "configs"
-_FOR_ANY_HEAD = ("copy_window",)
+_FOR_ANY_HEAD = ("copy_window", "copy_matches")
 _RETIRED = ("optim.average_from", "optim.average_every", "encoder.distil_tokens")
-_SOURCE_KEYS = ("dataset", "name", "revision", *SPLITS)
+_SOURCE_KEYS = ("dataset", "name", "revision", "weights", *SPLITS)
 
 
 class _StringLoader(yaml.SafeLoader):
@@ -64,7 +65,7 @@ def builtin_configs() -> dict[str, Path]:
 
 def load_config(source: str | None, overrides: Sequence[str] = ()) -> Config:
     """`source` is a file or a built-in config's name."""
-    return _loaded(_layers(source, overrides)[0])
+    return _loaded(_with_inherited(*_layers(source, overrides)))
 
 
 def continued_config(source: str | None, overrides: Sequence[str], stored: Config) -> Config:
@@ -73,11 +74,11 @@ def continued_config(source: str | None, overrides: Sequence[str], stored: Confi
     A built-in config with other components is taken for another recipe, and not for a later version of the same.
     """
     (layers, built_in), values = _layers(source, overrides), stored.to_dict()
-    recipe = _merged(layers[:built_in])
+    recipe = {} if stored.run.init_from else _merged(layers[:built_in])  # whose components the source's replaced
     given = _merged(layers[built_in:])
     for section in COMPONENTS:
         if (recipe.get(section, {}) | given.get(section, {})).get("name") not in (None, values[section]["name"]):
-            return _loaded(layers)
+            return _loaded(_with_inherited(layers, built_in))
     left_out = (*FREE_KEYS, *LOCATION_KEYS)
     kept = {
         section: {key: value for key, value in keys.items() if not f"{section}.{key}".startswith(left_out)}
@@ -97,6 +98,26 @@ def _layers(source: str | None, overrides: Sequence[str]) -> tuple[list[Layer], 
     built_in = len(list(takewhile(lambda file: file[0].resolve().parent == _BUILTIN.resolve(), files)))
     folder = {"run": {"dir": f"runs/{path.stem}"}}
     return [folder, *(layer for _, layer in files), _override_layer(overrides)], 1 + built_in
+
+
+def _with_inherited(layers: list[Layer], built_in: int) -> list[Layer]:
+    """The architecture of `run.init_from` wins over built-in configs, but not over the user's keys."""
+    given = _merged(layers[built_in:])
+    run = {"dir": SECTIONS["run"]().dir} | _merged(layers).get("run", {})
+    if not isinstance(run.get("init_from"), str) or any(map(_is_whole, layers)):
+        return layers
+    # A run that has begun no longer needs its source, which may be gone.
+    own = stored_values(Path(str(run["dir"])).expanduser() / "config.yaml")
+    has_begun = own is not None and own.get("run", {}).get("init_from") == run["init_from"]
+    if (values := own if has_begun else stored_values(Path(run["init_from"]).expanduser())) is None:
+        return layers  # opening the model will say what is wrong with it
+    inherited = inherited_keys(stored_config(values), given, is_sized=run.get("recipe") == "auto")
+    return [*layers[:built_in], inherited, *layers[built_in:]]
+
+
+def _is_whole(layer: Layer) -> bool:
+    """As a run's config.yaml is, in any release."""
+    return layer.keys() >= SECTIONS.keys() - {"input"} and "init_from" in layer["run"] and "keep" in layer["checkpoint"]
 
 
 def _loaded(layers: list[Layer]) -> Config:
@@ -212,7 +233,8 @@ def _resolved_over_base(layers: list[Layer]) -> Config:
     data, has_width = merged.get("data", {}), hasattr(options, "dim")  # a `transformers` model has its own sizes
     if merged.get("run", {}).get("recipe") == "auto" and (data.get("train") or data.get("dataset")) and has_width:
         merged["input"] = {"name": DEFAULT_INPUT} | merged.get("input", {})
-        recipe = recipe_for(config_from_dict(_resolve(merged)), merged)
+        unsized = config_from_dict(_resolve(merged))
+        recipe = (adapting_recipe if unsized.run.init_from else recipe_for)(unsized, merged)
         merged = {section: recipe.get(section, {}) | merged.get(section, {}) for section in SECTIONS}
     return config_from_dict(_resolve(merged))
 

@@ -3,7 +3,9 @@
 In training, global batch k is a pure function of (text, seed, k), so resuming needs only k.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -123,13 +125,20 @@ class Order(Protocol):
     def batch(self, index: int) -> Planned: ...
 
 
-def training_order(text: Text, data: DataConfig, seed: int, longest_row: int | None = None) -> Order:
+def training_order(
+    text: Text, data: DataConfig, seed: int, longest_row: int | None = None, entry_ends: Sequence[int] = ()
+) -> Order:
+    """`entry_ends` are the rows at which the sources of `data.weights` end."""
     if len(text) < data.batch_size * data.seq_len:
         raise InputError(
             f"the training text has {len(text):,} tokens, fewer than one batch of data.batch_size × data.seq_len = "
             f"{data.batch_size} × {data.seq_len}. Lower those, or add text"
         )
-    return block_order(text, data, seed, longest_row)
+    if not entry_ends[1:]:
+        return block_order(text, data, seed, longest_row)
+    if data.mode == "continuous":
+        return _WeightedLanes(text.row_ends[np.subtract(entry_ends, 1)], data)
+    return _WeightedRows(text, entry_ends, data, seed, longest_row)
 
 
 def block_order(text: Text, data: DataConfig, seed: int, longest_row: int | None = None) -> Order:
@@ -192,3 +201,61 @@ class _Rows:
         spans = spans.take(np.lexsort((random.random(len(start)), spans.feed - spans.stop)))
         batches = cut_by_budget(spans.stop - spans.feed, self._budget)
         return [spans.take(batches[index]) for index in random.permutation(len(batches))]
+
+
+def _turns(sizes: np.ndarray, weights: Sequence[float]) -> np.ndarray:
+    """How many units each source gives an epoch: one pass over the heaviest source, or the shortest of those."""
+    lead = np.lexsort((sizes, np.negative(weights)))[0]
+    return np.maximum(1, np.round(sizes[lead] * np.divide(weights, weights[lead]))).astype(np.int64)
+
+
+class _WeightedLanes:
+    """An epoch's lanes are laid end to end, and cut into one stretch for each source, as long as its weight asks.
+
+    So a batch has each share to within a lane, and an epoch to within a sequence. A short source starts over. The lanes
+    of a long one are spread across it, and each epoch goes on where the last stopped.
+    """
+
+    def __init__(self, ends: np.ndarray, data: DataConfig) -> None:
+        self._starts, self._ends = np.concatenate([[0], ends[:-1]]), ends
+        self._seq_len, self._lanes = data.seq_len, np.arange(data.batch_size)
+        self._sizes = -(-(ends - self._starts) // data.seq_len)  # in sequences
+        turns = _turns(self._sizes, data.weights)
+        self.batches_per_epoch = -(-int(turns.sum()) // data.batch_size)
+        self._cuts = np.cumsum([0, *turns]) * (self.batches_per_epoch * data.batch_size) // turns.sum()
+
+    def batch(self, index: int) -> Planned:
+        epoch, step = divmod(index, self.batches_per_epoch)
+        lane_start = self._lanes * self.batches_per_epoch
+        source = np.searchsorted(self._cuts, lane_start + step, side="right") - 1
+        cut, size, stretch = self._cuts[source], self._sizes[source], np.diff(self._cuts)[source]
+        before = np.maximum(lane_start - cut, 0)  # of the stretch, in earlier lanes
+        skipped = before * np.maximum(size - stretch, 0) // stretch
+        sequence = (lane_start + step - cut + skipped + epoch * np.minimum(stretch, self.batches_per_epoch)) % size
+        lower, upper = self._starts[source], self._ends[source]
+        start = lower + sequence * self._seq_len
+        return Planned(Spans(start, start, np.minimum(start + self._seq_len, upper), lower, upper), 0, step > 0)
+
+
+class _WeightedRows:
+    """Sources take turns with whole batches, since rows of two sources would seldom be of one length."""
+
+    def __init__(self, text: Text, ends: Sequence[int], data: DataConfig, seed: int, longest_row: int | None) -> None:
+        self._starts, self._orders = [0, *(int(text.row_ends[end - 1]) for end in ends)], list[Order]()
+        for (start, stop), rows in zip(pairwise(self._starts), np.split(text.row_ends, ends[:-1]), strict=True):
+            own = Text(text.tokens[start:stop], rows - start, text.eos)
+            self._orders.append(block_order(own, data, seed, longest_row))
+        batches = np.array([order.batches_per_epoch for order in self._orders])
+        # The weights are shares of tokens, and some sources fill their batches better.
+        by_tokens = _turns(tokens := np.diff(self._starts), data.weights) * batches / tokens
+        self._turns = np.maximum(1, by_tokens.round()).astype(np.int64)
+        source = np.repeat(np.arange(len(ends)), self._turns)
+        turn = np.concatenate([np.arange(count) for count in self._turns])
+        evenly = np.argsort((turn + 0.5) / self._turns[source], kind="stable")
+        self._source, self._turn, self.batches_per_epoch = source[evenly], turn[evenly], len(evenly)
+
+    def batch(self, index: int) -> Planned:
+        epoch, step = divmod(index, self.batches_per_epoch)
+        source = self._source[step]
+        spans = self._orders[source].batch(int(epoch * self._turns[source] + self._turn[step])).spans
+        return Planned(Spans(*(field + self._starts[source] for field in spans)), 0, continues=False)

@@ -3,17 +3,21 @@
 import json
 import os
 import tempfile
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from lmtrain.config.data import DataConfig, VocabConfig
 from lmtrain.data.blocks import WrittenSize
 from lmtrain.data.cache_folder import build_once
-from lmtrain.data.held_out import Beginning, WithoutEnds
+from lmtrain.data.entries import Joined, training_entries, validation_entries
+from lmtrain.data.held_out import Beginning, Rows, WithoutEnds
 from lmtrain.data.hub import commit_of, is_on_hub
-from lmtrain.data.numbering import Numbering
+from lmtrain.data.numbering import Numbering, with_new_words
 from lmtrain.data.origin import Origin
+from lmtrain.data.row_sample import RowSample
 from lmtrain.data.rows import TODAY, Rules
 from lmtrain.data.sources import MissingSplit, Source, split_source
 from lmtrain.data.token_files import (
@@ -25,7 +29,7 @@ from lmtrain.data.token_files import (
     warn_if_unspaced,
 )
 from lmtrain.data.vocabulary import Vocabulary, unknown_share
-from lmtrain.data.vocabulary_files import local_tokenizer_files
+from lmtrain.data.vocabulary_files import for_new_run, local_tokenizer_files
 from lmtrain.data.writing import RECORD, Shards, finished_shards, write_tokens
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
@@ -44,6 +48,13 @@ class Prepared:
     whole: bool  # False if `train` is only the beginning of a stream
     folder: Path
     origin: Origin
+    entry_ends: list[int] = field(default_factory=list)  # with data.weights, the row of `train` where each entry ends
+    end_samples: list[RowSample] = field(default_factory=list)  # of each held-out end
+
+    @property
+    def validation_samples(self) -> list[RowSample]:
+        """Of the whole, and of each piece, whose leak the whole might hide."""
+        return [self.valid.sample, *(part.sample for part in self.valid.parts.values()), *self.end_samples]
 
     @property
     def fingerprint(self) -> str:
@@ -74,12 +85,9 @@ def prepare(
 
     `stored` and `commit` are those of a run that has begun. Its text is read and split as it was then.
     """
-    train, valid = _sources(data, stored.rules if stored else TODAY, quiet=False)
     if data.streaming and is_on_hub(data.dataset):  # unlike a cached text, it needs the Hub in any case
         commit = commit or commit_of(data.dataset or "", data.revision)
-    files = [checksum(path) for path in _vocabulary_files(vocab)]
-    sample = (data.streaming or vocab.learn or vocab.split == "auto") and [data.streaming, data.sample_words]
-    key = [_VERSION, train.identity(), valid and valid.identity(), data.mode, asdict(vocab), files, sample]
+    key = _key(data, vocab, stored.rules if stored else TODAY, quiet=False)
 
     def cached(key: list[object], stored: Vocabulary | None) -> Prepared:
         return _open(build_once(cache_root(data) / digest(key), partial(_build, data, vocab, stored, commit)))
@@ -100,6 +108,22 @@ def prepare(
         say(f"warning: {problem}")  # a run that an earlier release began
     warn_about_text(prepared.valid, "the validation text", "See vocab.split and vocab.lowercase")
     return prepared
+
+
+def grown_vocabulary(data: DataConfig, vocab: VocabConfig, earlier: Vocabulary, learned: list[RowSample]) -> Vocabulary:
+    """For a run that starts from a model with the vocabulary `earlier`, which has `learned` these texts."""
+    if earlier.tokenizer_json:  # pieces spell any word
+        return for_new_run(earlier)
+
+    def build(folder: Path) -> None:
+        whole, _ = _sources(data, TODAY)
+        parts = list(training_entries(whole, data).values()) if data.train[1:] and not data.streaming else []
+        train, _, _ = _parted(data, vocab, TODAY, cuts_tokens=False)
+        (folder / "vocab.json").write_text(with_new_words(earlier, learned, train, parts, vocab).to_json())
+
+    key = [*_key(data, vocab, TODAY), data.train, earlier.to_json(), [sample.to_text() for sample in learned]]
+    path = build_once(cache_root(data) / digest(key), build) / "vocab.json"
+    return Vocabulary.from_json(read_text(path), path)
 
 
 def encode_text(source: Source, vocabulary: Vocabulary, mode: str) -> Text:
@@ -123,6 +147,15 @@ def read_training_text(data: DataConfig, vocab: VocabConfig) -> tuple[Vocabulary
         text = open_text(stem, vocabulary.eos, facts)
     _check_training_text(text, vocabulary, vocab)
     return vocabulary, text
+
+
+def _key(data: DataConfig, vocab: VocabConfig, rules: Rules, *, quiet: bool = True) -> list[object]:
+    train, valid = _sources(data, rules, quiet=quiet)
+    files = [checksum(path) for path in _vocabulary_files(vocab)]
+    sample = (data.streaming or vocab.learn or vocab.split == "auto") and [data.streaming, data.sample_words]
+    key = [_VERSION, train.identity(), valid and valid.identity(), data.mode, asdict(vocab), files, sample]
+    entries = [training_entries(train, data) if data.weights else {}, validation_entries(valid, data)]
+    return key + [[{name: part.identity() for name, part in each.items()} for each in entries]] * any(entries)
 
 
 def _vocabulary_files(vocab: VocabConfig) -> list[Path]:
@@ -161,22 +194,40 @@ def _open(folder: Path) -> Prepared:
     vocabulary = Vocabulary.from_json(read_text(folder / "vocab.json"), folder / "vocab.json")
     origin = Origin(**facts["origin"])
     texts = [open_text(folder / split, vocabulary.eos, facts[split]) for split in ("train", "valid")]
-    return Prepared(vocabulary, texts[0], texts[1], facts["held_out"], facts["whole"], folder, origin)
+    for number, (name, own) in enumerate(facts.get("parts", {}).items()):
+        texts[1].parts[name] = open_text(folder / f"valid-{number}", vocabulary.eos, own)
+    ends = facts.get("entry_ends", []), [RowSample.from_text(text) for text in facts.get("end_samples", [])]
+    return Prepared(vocabulary, texts[0], texts[1], facts["held_out"], facts["whole"], folder, origin, *ends)
+
+
+def _parted(
+    data: DataConfig, vocab: VocabConfig, rules: Rules, cuts_tokens: bool
+) -> tuple[Source, Source | None, bool]:
+    """(the training rows, the validation rows unless they are ends of those, whether they are held out)."""
+    train, valid = _sources(data, rules)
+    by_words = not rules.measures_text or not (vocab.tokenizer or vocab.learn or vocab.split != "whitespace")
+    valid = valid if valid is not None and _has_split(valid) else None
+    held_out, keep_blank = valid is None, data.mode == "continuous"
+
+    def trained(source: Source) -> Source:
+        if not held_out or cuts_tokens:
+            return source
+        return WithoutEnds(source, source.shards() if rules.parts_files else [source], not keep_blank, by_words)
+
+    if data.streaming:  # only a sample is kept, for the counts and the tree
+        valid = valid or Beginning(train, min(data.sample_words, _STREAM_HELD_OUT_WORDS), True, by_words)
+        return Beginning(train, data.sample_words, False if held_out else None, by_words), valid, held_out
+    if data.weights:
+        entries = training_entries(train, data, are_required=True)
+        return Joined({name: trained(entry) for name, entry in entries.items()}, keep_blank), valid, held_out
+    return trained(train), valid, held_out
 
 
 def _build(data: DataConfig, vocab: VocabConfig, stored: Vocabulary | None, commit: str | None, folder: Path) -> None:
     rules, keep_blank = stored.rules if stored else TODAY, data.mode == "continuous"
     origin = Origin.of(data, rules, commit)
-    train, valid = _sources(origin.pinned(data), rules)
     cuts_tokens = bool(stored and stored.tokenizer_json and not rules.measures_text)
-    by_words = not rules.measures_text or not (vocab.tokenizer or vocab.learn or vocab.split != "whitespace")
-    valid = valid if valid is not None and _has_split(valid) else None
-    held_out = valid is None
-    if data.streaming:  # only a sample is kept, for the counts and the tree
-        valid = valid or Beginning(train, min(data.sample_words, _STREAM_HELD_OUT_WORDS), True, by_words)
-        train = Beginning(train, data.sample_words, False if held_out else None, by_words)
-    elif held_out and not cuts_tokens:
-        train = WithoutEnds(train, train.shards() if rules.parts_files else [train], not keep_blank, by_words)
+    train, valid, held_out = _parted(origin.pinned(data), vocab, rules, cuts_tokens)
     finished, state = finished_shards(folder)
     numbering, sizes = Numbering(vocab, train, data.sample_words, stored, state), dict[str, WrittenSize]()
     if valid is not None:  # first, so that a mistake in it doesn't wait for the long pass
@@ -184,8 +235,12 @@ def _build(data: DataConfig, vocab: VocabConfig, stored: Vocabulary | None, comm
     shards = Shards(folder, numbering.state, finished)
     sizes["train"] = write_tokens(train, numbering.encode, keep_blank, folder / "train", shards=shards)
     (folder / RECORD).unlink(missing_ok=True)  # from here on the tokens change in place
-    if isinstance(train, WithoutEnds):
-        sizes["valid"] = write_tokens(train.ends, numbering.encode, keep_blank, folder / "valid", may_be_blank=True)
+    entries = train.entries if isinstance(train, Joined) else {"": train}
+    cut = {name: entry for name, entry in entries.items() if isinstance(entry, WithoutEnds)}
+    parts = {name: entry.ends for name, entry in cut.items()} or validation_entries(valid, data)
+    if cut:
+        ends = Rows("the held-out ends (set data.valid)", [row for entry in cut.values() for row in entry.ends.texts])
+        sizes["valid"] = write_tokens(ends, numbering.encode, keep_blank, folder / "valid", may_be_blank=True)
     elif valid is None:
         move_tail(folder / "train", folder / "valid", whole_rows=not keep_blank)
         sizes.clear()
@@ -198,7 +253,21 @@ def _build(data: DataConfig, vocab: VocabConfig, stored: Vocabulary | None, comm
     vocabulary.unknown_share = stored.unknown_share if stored else share
     (folder / "vocab.json").write_text(vocabulary.to_json())
     facts = {"train": train_facts, "valid": valid_facts, "held_out": held_out, "whole": whole}
+    facts["parts"] = _write_parts(parts, vocabulary, keep_blank, folder) if len(parts) > 1 else {}
+    facts["entry_ends"] = train.ends if isinstance(train, Joined) else []
+    facts["end_samples"] = [sample.to_text() for entry in cut.values() for sample in entry.samples]
     (folder / "facts.json").write_text(json.dumps(facts | {"origin": asdict(origin)}))
+
+
+def _write_parts(parts: Mapping[str, Source], vocabulary: Vocabulary, keep_blank: bool, folder: Path) -> dict[str, Any]:
+    """Each validation set once more by itself, for its size and its unknown words. Returns their facts."""
+    facts: dict[str, Any] = {}
+    for name, part in parts.items():
+        stem = folder / f"valid-{len(facts)}"
+        size = write_tokens(part, vocabulary.encode_block, keep_blank, stem, may_be_blank=True)
+        if size.bytes:
+            facts[name], _ = finish_tokens(stem, vocabulary, size)
+    return facts
 
 
 def _has_split(source: Source) -> bool:

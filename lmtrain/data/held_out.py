@@ -12,6 +12,7 @@ from typing import Any
 
 from lmtrain.config.data import DataConfig
 from lmtrain.data.blocks import Unfinished, WrittenSize, pieces
+from lmtrain.data.row_sample import RowSample
 from lmtrain.data.rows import Rules, Source
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
@@ -117,6 +118,7 @@ class WithoutEnds:
         """Unless `by_words`, a text without spaces is measured in characters."""
         self._source, self._files = source, files
         self._whole_rows, self._by_words = whole_rows, by_words
+        self.samples: list[RowSample] = []  # of each end
         self.ends = Rows(f"the held-out end of {source} (set data.valid)")
 
     def __str__(self) -> str:
@@ -129,7 +131,7 @@ class WithoutEnds:
         return [self]
 
     def rows(self) -> Generator[list[str], None, None]:
-        self.ends.texts, count = [], len(self._files)
+        self.ends.texts, self.samples, count = [], [], len(self._files)
         part, has_rows = _Part(self._whole_rows, self._by_words), False
         for number, file in enumerate(self._files, 1):
             rows_before = part.rows
@@ -139,6 +141,8 @@ class WithoutEnds:
             if number == count or (part.can_spare_some and part.files * _MOST_PARTS >= count):
                 kept, held_out = part.cut(_MOST * part.files // count)
                 self.ends.texts += held_out
+                self.samples.append(RowSample())
+                self.samples[-1].add(held_out)
                 has_rows |= bool(part.rows)
                 if kept:  # the next file starts a row of its own
                     yield kept if number == count else [*kept[:-1], str(kept[-1])]

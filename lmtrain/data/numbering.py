@@ -13,13 +13,15 @@ from typing import Any
 import numpy as np
 
 from lmtrain.config.data import ModelVocab, VocabConfig
-from lmtrain.data.blocks import blocks
+from lmtrain.data.blocks import Unfinished, blocks
+from lmtrain.data.row_sample import RowSample
 from lmtrain.data.rows import TODAY, Source
 from lmtrain.data.splitting import EOS, UNK, UPPER_UNK, Splitting, with_spacing
 from lmtrain.data.subwords import BYTE_LETTERS, byte_level, tokenizer_spec
 from lmtrain.data.token_files import read_chunks
 from lmtrain.data.vocabulary import Vocabulary, unknown_id
 from lmtrain.data.vocabulary_files import (
+    for_new_run,
     from_tokenizer,
     read_model_vocabulary,
     read_tokenizer,
@@ -36,6 +38,7 @@ _CHARACTERS_A_WORD = 6  # turns data.sample_words into an amount of text, in scr
 _SPACING_CHARACTERS = 1 << 20
 # `split=auto` looks at more and more text. It gives up on words above the second share of unknown tokens.
 _AUTO_STAGES = ((1 << 21, 0.15), (1 << 25, 0.02))
+_LEAST_NEW_COUNT = 2  # words that come once stay unknown, and so teach how likely an unknown word is
 _SPACE = BYTE_LETTERS[ord(" ")]
 
 
@@ -103,6 +106,48 @@ def _choose_words(words: list[str], train: Path, vocab: VocabConfig) -> np.ndarr
     frequent.sort(key=words.__getitem__)
     kept = np.array(frequent)[np.argsort(-counts[frequent], kind="stable")]
     return np.concatenate([[0, 1], kept])[: vocab.max_size]
+
+
+def can_continue(earlier: Vocabulary, vocab: VocabConfig) -> bool:
+    """Whether the keys leave a run the tokens of the model that it starts from."""
+    if vocab.file or vocab.tokenizer or (vocab.learn and not earlier.tokenizer_json):
+        return False
+    keys = ("split", "lowercase", "normalize")
+    allowed = {key: (getattr(earlier.splitting, key), getattr(Splitting(), key), "auto") for key in keys}
+    return all(getattr(vocab, key) in values for key, values in allowed.items())
+
+
+def with_new_words(
+    earlier: Vocabulary, learned: list[RowSample], train: Source, parts: list[Source], vocab: VocabConfig
+) -> Vocabulary:
+    """`earlier`, followed by the frequent words of `train` that it lacks. `parts` are the sources of `train`.
+
+    A word that was too rare for the earlier model isn't added only because the text that it `learned` comes again.
+    """
+    counts, sample = _unknown_words(earlier, train)
+    founding = np.delete(earlier.founding_counts, [earlier.eos, earlier.unk or earlier.eos])
+    too_rare = math.ceil(founding.min()) if len(founding) and founding.all() else math.inf
+    share = 0.0
+    for own, own_sample in [_unknown_words(earlier, part) for part in parts] if parts[1:] else [(counts, sample)]:
+        if any(each.covers(own_sample) or np.array_equal(each.keys, own_sample.keys) for each in learned):
+            counts = counts - Counter({word: int(min(count, too_rare)) for word, count in own.items()})
+            share = earlier.unknown_share  # that text may have no unknown word of its own
+    frequent = [word for word, count in counts.items() if count >= max(vocab.min_count, _LEAST_NEW_COUNT)]
+    frequent.sort(key=lambda word: (-counts[word], word))
+    words = earlier.words + frequent[: vocab.max_size and max(0, vocab.max_size - len(earlier))]
+    return replace(for_new_run(earlier), words=words, counts=np.zeros(len(words), np.int64), unknown_share=share)
+
+
+def _unknown_words(vocabulary: Vocabulary, source: Source) -> tuple[Counter[str], RowSample]:
+    """(the count of each word that the vocabulary lacks, the text's record)."""
+    known, sample, counts = {UPPER_UNK: 0} | dict.fromkeys(vocabulary.words, 0), RowSample(), Counter[int]()
+    ids = defaultdict(itertools.count(1).__next__, known)
+    encode = vocabulary.splitting.encoder(ids, 0)
+    for block in blocks(source, keep_blank=False):
+        sample.add(block[:-1] if isinstance(block[-1], Unfinished) else block)
+        found = encode(block).ids
+        counts.update(found[found > 0].tolist())
+    return Counter({word: counts[index] for word, index in ids.items() if index}), sample
 
 
 def _beginning(source: Source, characters: int) -> Iterator[list[str]]:

@@ -29,6 +29,7 @@ class Text:
     size: WrittenSize | None = None
     unknown_bytes: int = 0  # in the spellings of the unknown words
     sample: RowSample = field(default_factory=RowSample)
+    parts: dict[str, "Text"] = field(default_factory=dict)  # consecutive ones that are also reported apart
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -49,6 +49,7 @@ class Vocabulary:
     splitting: Splitting = field(default_factory=Splitting)
     rules: Rules = TODAY  # by which its run reads the training text
     unknown_share: float = 0.0  # of the words seen once, which stand in for <unk> in each pass
+    first_counts: np.ndarray | None = None  # [V₀] the `training_counts` of an adapted model's first run
 
     def __len__(self) -> int:
         return len(self.words)
@@ -66,6 +67,11 @@ class Vocabulary:
             counts[once] -= self.unknown_share
             counts[self.unk] += self.unknown_share * len(once)
         return counts
+
+    @property
+    def founding_counts(self) -> np.ndarray:
+        """[V₀] those by which its model's tables were sized and ordered."""
+        return self.training_counts if self.first_counts is None else self.first_counts
 
     def seen_once(self) -> np.ndarray:
         return np.setdiff1d(np.flatnonzero(self.counts == 1), [self.eos, self.unk or self.eos])
@@ -155,6 +161,8 @@ class Vocabulary:
         stored = {"eos": self.eos, "unk": self.unk, "words": self.words, "counts": self.counts.tolist()}
         stored |= {"tokenizer": self.tokenizer_json, "splitting": asdict(self.splitting)}
         stored |= {"edition": self.rules.edition, "unknown_share": self.unknown_share}
+        if self.first_counts is not None:
+            stored["first_counts"] = self.first_counts.tolist()
         return json.dumps(format_header("vocabulary", _VERSION) | stored)
 
     @classmethod
@@ -171,9 +179,12 @@ class Vocabulary:
                 Splitting.from_stored(stored["splitting"]),
                 EDITIONS[stored["edition"]],
                 stored["unknown_share"],
+                np.array(stored["first_counts"], float) if "first_counts" in stored else None,
             )
             if not all(index in range(len(counts)) for index in (vocabulary.eos, vocabulary.unk or 0)):
                 raise ValueError("<eos> or <unk> is out of range")
+            if vocabulary.first_counts is not None and len(vocabulary.first_counts) > len(counts):
+                raise ValueError("it began with more words than it has")
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{origin} is a damaged vocabulary: {error!r}") from error
         return vocabulary

@@ -42,7 +42,13 @@ def read_vocabulary(path: Path, splitting: Splitting) -> Vocabulary:
         given, stored = getattr(splitting, key), getattr(vocabulary.splitting, key)
         if given not in (stored, getattr(Splitting(), key)):
             raise InputError(f"{path} was made with vocab.{key}={stored}, not {given}: leave that key out")
-    return replace(vocabulary, splitting=replace(vocabulary.splitting, markers=TODAY.markers), rules=TODAY)
+    return for_new_run(vocabulary)
+
+
+def for_new_run(vocabulary: Vocabulary) -> Vocabulary:
+    """Another run's words, read by today's rules."""
+    splitting = replace(vocabulary.splitting, markers=TODAY.markers)
+    return replace(vocabulary, splitting=splitting, rules=TODAY, first_counts=None)
 
 
 def _of_words(path: Path, words: list[str], splitting: Splitting) -> Vocabulary:

@@ -26,6 +26,7 @@ from lmtrain.runtime.transfer import upload
 from lmtrain.sparse import OutputTable, sharding_requested
 from lmtrain.stats import Corpus
 from lmtrain.stats.bands import BandWeights, band_cutoffs, band_width
+from lmtrain.stats.growth import Earlier
 
 
 class _Tail(nn.Module):
@@ -44,7 +45,7 @@ class AdaptiveSoftmax(RankedHead):
     def __init__(self, dim: int, corpus: Corpus, options: AdaptiveOptions) -> None:
         super().__init__(dim, corpus, options)
         self._shards_tails = sharding_requested()  # the top softmax is small, and every token reads all of it
-        frequent, *clusters = np.split(corpus.unigram[corpus.by_frequency], band_cutoffs(corpus, dim, options))
+        frequent, *clusters = np.split(corpus.unigram[corpus.first_order], band_cutoffs(corpus.first, dim, options))
         top = np.concatenate([frequent, [cluster.sum() for cluster in clusters]])
         self.top = OutputTable(torch.from_numpy(np.log(top)), dim, sparse=False)
         self.tails: Any = nn.ModuleList(
@@ -56,7 +57,7 @@ class AdaptiveSoftmax(RankedHead):
         super().refresh()
         sizes = [tail.table.bias.numel() for tail in self.tails]
         if self.is_collective:  # a shard doesn't tell the size of its table
-            sizes = np.diff([*band_cutoffs(self.word_counts(), self.dim, self.options), self.vocab_size]).tolist()
+            sizes = np.diff([*band_cutoffs(self._first_counts(), self.dim, self.options), self.vocab_size]).tolist()
         if len(sizes) != len(self.tails) or sum(sizes) >= self.vocab_size:
             raise InputError(f"the saved clusters don't fit the head's {self.vocab_size:,} ids")
         self.top.restore(self.vocab_size - sum(sizes) + len(sizes), self.dim)
@@ -64,6 +65,18 @@ class AdaptiveSoftmax(RankedHead):
             if tail.projection.shape[:-1] != (self.dim,):
                 raise InputError(f"a saved projection doesn't fit hidden states of size {self.dim}")
             tail.table.restore(size, tail.projection.shape[-1])
+
+    def carried_state(self, earlier: Earlier) -> dict[str, Tensor]:
+        """Added words join the last cluster."""
+        if not self._is_split_alike(earlier, "cutoffs", "shrink"):
+            return {}
+        last = f"tails.{len(self.tails) - 1}.table" if self.tails else "top"
+        growth = self._growth_from([0, *self.bounds()][-2], earlier)
+        grown = {
+            f"{last}.weight": growth.rows(earlier.state[f"{last}.weight"]),
+            f"{last}.bias": growth.biases(earlier.state[f"{last}.bias"]),
+        }
+        return earlier.fitting(self) | self._identity_state() | grown
 
     def compute_log_prob(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
         return -self._token_losses(hidden, target, 0.0)
@@ -138,8 +151,7 @@ class AdaptiveSoftmax(RankedHead):
                 yield tokens, loss(F.dropout(tail(hidden.index_select(0, tokens)), p), tail.table, inside)
 
     def rows_per_token(self) -> float:
-        counts = self.word_counts()
-        clusters = np.split(counts.unigram[counts.by_frequency], self.bounds()[:-1])[1:]
+        clusters = np.split(self.word_counts().unigram[self._host_ranks.argsort().numpy()], self.bounds()[:-1])[1:]
         return len(self.top.bias) + float(sum(len(cluster) * cluster.sum() for cluster in clusters))
 
     def describe_structure(self) -> str:

@@ -16,6 +16,7 @@ from lmtrain.runtime.limits import outside_graph
 from lmtrain.runtime.transfer import host_copy, is_vouched
 from lmtrain.sparse.persistent import is_written_directly
 from lmtrain.stats import Corpus
+from lmtrain.stats.growth import Earlier
 from lmtrain.stats.trees import Tree
 
 
@@ -177,6 +178,18 @@ class Head(StoredHead):
     def describe_structure(self) -> str:
         """What a run's log should say about the head's structure."""
         return ""
+
+    def carried_state(self, earlier: Earlier) -> dict[str, Tensor]:
+        """The entries of its `state_dict` that it can take from an earlier model's head, with whole tables.
+
+        A head overrides this to grow its tables to a larger vocabulary, or to allow for changed options.
+        """
+        is_alike = earlier.kind is type(self) and earlier.growth.keeps_ids and not earlier.changed
+        return earlier.fitting(self) | self._identity_state() if is_alike else {}
+
+    def _identity_state(self) -> dict[str, Tensor]:
+        """What describes this run's head and text, and so replaces the earlier head's."""
+        return {"counts": self.counts, "settings": self.settings}
 
     def tie_weights(self, embeddings: nn.Parameter) -> None:
         """Uses the input's [V, dim] matrix as the output rows."""

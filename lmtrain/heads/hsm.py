@@ -8,6 +8,7 @@ sum to 1 without a normaliser, so training and exact scoring both cost one path.
 
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,10 +28,12 @@ from lmtrain.runtime.transfer import on_host, upload
 from lmtrain.sparse import OutputTable, sharding_requested
 from lmtrain.sparse.persistent import is_written_directly
 from lmtrain.stats import Corpus, as_array
+from lmtrain.stats.growth import Earlier
 from lmtrain.stats.trees import Layout, Tree
 from lmtrain.stats.trees.build import build_tree
 
 _SEARCH_TOKENS = 256  # contexts whose frontiers the plain search holds at once
+_TREE_OPTIONS = {"tree", "arity", "tree_width", "word_vectors"}
 
 
 class HierarchicalSoftmax(MaxentHead):
@@ -39,7 +42,11 @@ class HierarchicalSoftmax(MaxentHead):
     has_static_loss = True
     has_static_log_prob = True
 
+    grown_buffers = ("spare", "slots", "moved_units")
+
     parent: Tensor
+    slots: Tensor | None
+    moved_units: Tensor | None
 
     def __init__(self, dim: int, corpus: Corpus, options: HsmOptions) -> None:
         super().__init__(dim, corpus, options)
@@ -56,14 +63,42 @@ class HierarchicalSoftmax(MaxentHead):
         return len(self.paths.row_node)
 
     @property
+    def row_units(self) -> Tensor | None:
+        return self.moved_units
+
+    @property
     def is_capturable(self) -> bool:  # type: ignore[override]
         return self._in_triton(self.nodes.bias)
 
     def refresh(self) -> None:
-        self.tree, self._on_device = Tree(as_array(self.parent), self.vocab_size), None
+        slots = None if self.slots is None else as_array(self.slots)
+        self.tree, self._on_device = Tree(as_array(self.parent), self.vocab_size, slots), None
+        if self.moved_units is not None:
+            _require_runs(as_array(self.moved_units), self.tree)
         self.paths = Paths(self.tree).to(self.parent.device)
         self.nodes.restore(self.tree.rows, self.dim)
         super().refresh()
+
+    def carried_state(self, earlier: Earlier) -> dict[str, Tensor]:
+        """Each added word shares its host's place in the tree, and takes its first probability from the host alone."""
+        state, growth = earlier.state, earlier.growth
+        if earlier.kind is not type(self) or not growth.keeps_ids or earlier.changed & _TREE_OPTIONS:
+            return {}
+        carried = super().carried_state(earlier) | self._identity_state() | self._carried_features(earlier)
+        tree_names = ("parent", "slots", "moved_units", "nodes.weight", "nodes.bias")
+        carried |= {name: state[name] for name in tree_names if name in state}
+        if not len(growth.hosts):
+            return carried
+        slots = as_array(state["slots"]) if "slots" in state else None
+        old = Tree(as_array(state["parent"]), len(growth.old_masses), slots)
+        tree, old_rows = old.grafted(growth.hosts)
+        is_old, weight = torch.from_numpy(old_rows), state["nodes.weight"].new_zeros(tree.rows, self.dim)
+        bias, units = torch.from_numpy(tree.unigram_biases(growth.masses)).to(weight), torch.arange(tree.rows)
+        weight[is_old], bias[is_old] = state["nodes.weight"], state["nodes.bias"]
+        units[is_old] = state.get("moved_units", torch.arange(old.rows))
+        units[~is_old] = torch.arange(old.rows, tree.rows)
+        grown = torch.from_numpy(tree.parent), torch.from_numpy(tree.layout.slot), units, weight, bias
+        return carried | dict(zip(tree_names, grown, strict=True))
 
     def compute_loss(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
         if not len(hidden):
@@ -191,3 +226,11 @@ class HierarchicalSoftmax(MaxentHead):
         if self._on_device is None or self._on_device.device != self.parent.device:
             self._on_device = TorchTree(self.tree.layout, self.parent.device)
         return self._on_device
+
+
+def _require_runs(units: np.ndarray, tree: Tree) -> None:
+    """The kernels read a node's features as one run, and check no bounds."""
+    starts = tree.layout.row_start[1:-1]
+    is_order = np.array_equal(np.sort(units), np.arange(tree.rows))
+    if not is_order or units[0] or (np.delete(np.diff(units), starts - 1) != 1).any():
+        raise InputError("the saved max-ent units don't fit the head's tree")

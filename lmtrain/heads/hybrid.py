@@ -22,6 +22,7 @@ from lmtrain.heads.ranked import RankedHead
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.transfer import upload
 from lmtrain.stats import Corpus
+from lmtrain.stats.growth import Earlier, Growth, prefixed
 from lmtrain.stats.sequences import Renumbered
 
 _COVERAGE = 0.9
@@ -32,9 +33,9 @@ Compute = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 class Hybrid(RankedHead):
     def __init__(self, dim: int, corpus: Corpus, options: HybridOptions) -> None:
         super().__init__(dim, corpus, options)
-        unigram = corpus.unigram[corpus.by_frequency]
-        frequent = options.frequent or int(np.searchsorted(np.cumsum(unigram), _COVERAGE)) + 1
-        frequent = min(frequent, self.vocab_size - 1)
+        unigram, first = corpus.unigram[corpus.first_order], corpus.first.unigram[corpus.first.by_frequency]
+        frequent = options.frequent or int(np.searchsorted(np.cumsum(first), _COVERAGE)) + 1
+        frequent = min(frequent, len(first) - 1)
         if options.maxent_order:  # each part hashes the same contexts into its own table
             options = replace(options, maxent_size=max(1, table_size(options, corpus) // 2))
         self.frequent = HierarchicalSoftmax(dim, _tree_corpus(corpus, frequent), options)
@@ -52,6 +53,17 @@ class Hybrid(RankedHead):
         super().refresh()
         if self.frequent.vocab_size - 1 + self.rare.vocab_size != self.vocab_size:
             raise InputError(f"the saved frequent and rare words don't add up to the head's {self.vocab_size:,} ids")
+
+    def carried_state(self, earlier: Earlier) -> dict[str, Tensor]:
+        """Added words are rare words."""
+        if not self._is_split_alike(earlier, "frequent"):
+            return {}
+        leaves, state = self.frequent.word_counts().unigram, self._identity_state()
+        same_leaves = Growth(np.arange(len(leaves)), leaves, leaves, keeps_ids=True)
+        for name, growth in {"frequent": same_leaves, "rare": self._growth_from(len(leaves) - 1, earlier)}.items():
+            part = getattr(self, name)
+            state |= prefixed(name, part.carried_state(earlier.part(name, type(part), growth)))
+        return state
 
     def compute_loss(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
         return self._sum_of_parts(self.frequent.compute_loss, self.rare.compute_loss, hidden, target, context)
@@ -89,11 +101,12 @@ class Hybrid(RankedHead):
 
 def _tree_corpus(corpus: Corpus, frequent: int) -> Corpus:
     """The text with ids replaced by ranks, and all rare words by one."""
-    leaf, spellings = np.minimum(corpus.ranks, frequent).astype(np.uint32), corpus.spellings()
+    leaf, spellings = np.minimum(corpus.first_ranks, frequent).astype(np.uint32), corpus.spellings()
     return replace(
         corpus,
         counts=np.bincount(leaf, corpus.unigram),
         tokens=None if corpus.tokens is None else cast(np.ndarray, Renumbered(corpus.tokens, leaf)),
-        words=[*(spellings[index] for index in corpus.by_frequency[:frequent]), "<rare words>"],
+        words=[*(spellings[index] for index in corpus.first_order[:frequent]), "<rare words>"],
         cache=corpus.cache and corpus.cache / f"hybrid-{frequent}",
+        first_counts=None,
     )

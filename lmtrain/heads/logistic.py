@@ -10,6 +10,7 @@ from lmtrain.config.components import NegativeSamplingOptions
 from lmtrain.heads.sampled import SampledHead, Scores
 from lmtrain.runtime.limits import first_order
 from lmtrain.stats import Corpus
+from lmtrain.stats.growth import Earlier
 
 
 class _SummedSoftplus(torch.autograd.Function):
@@ -77,6 +78,13 @@ class NegativeSampling(SampledHead):
 
     def exact_bias(self) -> Tensor:
         return self.table.bias + self._own_probs().log().to(self._dtype())
+
+    def carried_state(self, earlier: Earlier) -> dict[str, Tensor]:
+        """The biases are relative to the proposal, which follows the new text."""
+        if state := super().carried_state(earlier):
+            change = earlier.growth.rows(earlier.state["proposal.probs"]) / self.proposal.probs
+            state["table.bias"] = state["table.bias"] + change.log().to(state["table.bias"])
+        return state
 
     def _own_probs(self) -> Tensor:
         return self.proposal.probs[self.table.place.owned_rows()]

@@ -16,6 +16,7 @@ from lmtrain.heads.kernels.maxent import LANES, Features
 from lmtrain.runtime import jit
 from lmtrain.runtime.errors import InputError
 from lmtrain.stats import Corpus
+from lmtrain.stats.growth import Earlier
 from lmtrain.stats.sequences import history_hashes, multipliers
 
 _WEIGHTS_PER_TOKEN, _FEWEST_WEIGHTS, _MOST_WEIGHTS = 8, 1 << 16, 1 << 28
@@ -43,6 +44,9 @@ class MaxentHead(Head):
     """A head whose logits take features if `options.maxent_order` asks for them. `_units` counts its logits."""
 
     maxent: MaxentTable | None
+    grown_buffers: tuple[str, ...] = ("spare",)
+    spare: Tensor | None  # weights at the table's end that no feature reads
+    _spare = 0
 
     def _add_maxent(self, corpus: Corpus) -> None:
         size = 0 if corpus.restoring else table_size(self.options, corpus)
@@ -53,6 +57,16 @@ class MaxentHead(Head):
         return self.vocab_size
 
     @property
+    def reach(self) -> int:
+        """How many weights of the table follow the last place to which a history can hash, that one included."""
+        return self.units + self._spare
+
+    @property
+    def row_units(self) -> Tensor | None:
+        """[units] where each row's feature lies after a history's place. None if that is at the row's own number."""
+        return None
+
+    @property
     def context_size(self) -> int:  # type: ignore[override]
         return self.scoring_context
 
@@ -61,18 +75,29 @@ class MaxentHead(Head):
         return max(self.options.maxent_order - 1, 0)
 
     def refresh(self) -> None:
+        self._spare = 0 if self.spare is None else int(self.spare.sum()) % LANES
         if self.maxent is None and not self.options.maxent_order:
             return
         weight = torch.empty(0) if self.maxent is None else self.maxent.weight
-        if weight.shape[1:] != (LANES,) or weight.numel() < self.units:
+        if weight.shape[1:] != (LANES,) or weight.numel() < self.reach:
             raise InputError(f"the saved max-ent table, of shape {list(weight.shape)}, doesn't fit the head")
+
+    def _carried_features(self, earlier: Earlier) -> dict[str, Tensor]:
+        """Each added word brings one unit. The table grows by as much, so that every history keeps its place."""
+        weight, growth = earlier.state.get("maxent.weight"), earlier.growth
+        if weight is None or not growth.keeps_ids or earlier.changed & {"maxent_order", "maxent_size"}:
+            return {}
+        used = weight.numel() - int(earlier.state.get("spare", 0)) + len(growth.hosts)
+        added_rows = -(-used // LANES) - len(weight)
+        grown = nn.functional.pad(weight, (0, 0, 0, added_rows)) if added_rows else weight
+        return {"maxent.weight": grown, "spare": torch.tensor(grown.numel() - used)}
 
     def _features(self, context: Tensor | None) -> Features | None:
         if self.maxent is None or context is None:
             return None
-        weight, bases = self.maxent.weight, self.maxent.bases(context[:, -self.scoring_context :], self.units)
+        weight, bases = self.maxent.weight, self.maxent.bases(context[:, -self.scoring_context :], self.reach)
         fused = getattr(self.options, "fused", True) and jit.runs_compiled(weight) and not jit.runs_triton(weight)
-        return Features(weight, bases, self.options.sparse, fused)
+        return Features(weight, bases, self.options.sparse, fused, self.row_units)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         is_saved = f"{prefix}maxent.weight" in state_dict

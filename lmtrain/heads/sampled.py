@@ -55,6 +55,9 @@ class SampledHead(FlatHead):
         self.proposal.require_fit(self.vocab_size)
         self.proposal.refresh()
 
+    def _identity_state(self) -> dict[str, Tensor]:
+        return super()._identity_state() | {"proposal.probs": self.proposal.probs}
+
     def _sampled_loss(self, scores: Scores) -> Tensor:
         raise NotImplementedError
 

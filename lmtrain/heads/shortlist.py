@@ -21,6 +21,7 @@ from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.transfer import on_host, upload
 from lmtrain.sparse import OutputTable, sharding_requested
 from lmtrain.stats import Corpus, WordCounts, as_array
+from lmtrain.stats.growth import Earlier
 from lmtrain.stats.ngram import NgramModel
 from lmtrain.stats.ngram.files import read_ngram
 from lmtrain.stats.ngram.kneser_ney import estimate
@@ -42,7 +43,7 @@ class Shortlist(RankedHead):
 
     def __init__(self, dim: int, corpus: Corpus, options: ShortlistOptions) -> None:
         super().__init__(dim, corpus, options)
-        listed, rare = np.split(corpus.unigram[corpus.by_frequency], [_listed_words(corpus, options)])
+        listed, rare = np.split(corpus.unigram[corpus.first_order], [_listed_words(corpus.first, options)])
         bias = torch.from_numpy(np.log(listed / listed.sum()))
         self.listed = OutputTable(bias, dim, sparse=False, sharded=sharding_requested())
         self.gate = OutputTable(torch.tensor([np.log(rare.sum() / listed.sum())]), dim, sparse=False)
@@ -64,13 +65,23 @@ class Shortlist(RankedHead):
     def refresh(self) -> None:
         super().refresh()
         is_sharded = self.listed.is_sharded  # a shard doesn't tell the size of its table
-        listed = _listed_words(self.word_counts(), self.options) if is_sharded else self.listed.bias.numel()
+        listed = _listed_words(self._first_counts(), self.options) if is_sharded else self.listed.bias.numel()
         self.listed.restore(min(listed, self.vocab_size - 1), self.dim)
         self.gate.restore(1, self.dim)
         ids, unk, is_rare = as_array(self.ngram_ids), int(self.unk), self._host_ranks.numpy() >= listed
         if not (ids.shape == is_rare.shape and ids.max() < self._ngram.trie.words and unk < len(ids)):
             raise InputError("the saved n-gram model doesn't fit the head's words")
         self._tail = MatchedNgram(self._ngram.trie, self._ngram.unk, ids, None if unk < 0 else unk, is_rare)
+
+    def carried_state(self, earlier: Earlier) -> dict[str, Tensor]:
+        """The n-gram model can't take in words, so with added ones it is made anew."""
+        if not self._is_split_alike(earlier, "frequent"):
+            return {}
+        keeps_ngram = not len(earlier.growth.hosts) and earlier.changed.isdisjoint({"ngram", "order"})
+        kept = {
+            name: value for name, value in earlier.state.items() if keeps_ngram or name.startswith(("listed", "gate"))
+        }
+        return kept | self._identity_state()
 
     def compute_loss(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
         listed, rank, gate, rare = self._split(hidden, target, context)

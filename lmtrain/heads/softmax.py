@@ -17,6 +17,7 @@ from lmtrain.runtime.errors import InputError
 from lmtrain.sparse import OutputTable, sharding_requested
 from lmtrain.stats import Corpus
 from lmtrain.stats.bands import BandWeights
+from lmtrain.stats.growth import Earlier
 
 
 class FlatHead(MaxentHead):
@@ -59,6 +60,16 @@ class FlatHead(MaxentHead):
         rows, biases = self.table.lookup(target, hidden.dtype)
         scores, features = (hidden * rows).sum(1) + biases, self._features(context)
         return scores if features is None else scores + features.of_targets(target)
+
+    def carried_state(self, earlier: Earlier) -> dict[str, Tensor]:
+        """Heads that train the plain softmax can take each other's rows."""
+        if not (earlier.kind is type(self) or (self.is_plain_softmax and earlier.kind.is_plain_softmax)):
+            return {}
+        table = {
+            "table.weight": earlier.growth.rows(earlier.state["table.weight"]),
+            "table.bias": earlier.growth.biases(earlier.state["table.bias"]),
+        }
+        return super().carried_state(earlier) | self._identity_state() | table | self._carried_features(earlier)
 
     def tie_weights(self, embeddings: nn.Parameter) -> None:
         if isinstance(embeddings, BandWeights):

@@ -38,6 +38,8 @@ class StoredHead(nn.Module):
 
     counts: Tensor
     settings: Tensor  # JSON as bytes, so that the state_dict holds only tensors
+    #: Buffers that are None, and so not saved, until the head has grown.
+    grown_buffers: tuple[str, ...] = ()
 
     def __init__(self, dim: int, counts: np.ndarray, options: Any) -> None:
         super().__init__()
@@ -45,6 +47,8 @@ class StoredHead(nn.Module):
         self.dim, self.options = dim, options
         self.register_buffer("counts", torch.tensor(counts, dtype=torch.float64))
         self.register_buffer("settings", self._encoded_settings())
+        for name in self.grown_buffers:
+            self.register_buffer(name, None)
         self.register_load_state_dict_post_hook(StoredHead.after_loading)
 
     @property
@@ -106,6 +110,10 @@ class StoredHead(nn.Module):
             state_dict.pop(f"{prefix}proposal.bigram_rows", None)  # up to version 3
             if (counts := state_dict.get(f"{prefix}counts")) is not None and counts.shape != self.counts.shape:
                 raise InputError(f"the state_dict has counts of shape {list(counts.shape)} for {self.vocab_size} ids")
+            for name in self.grown_buffers:
+                setattr(
+                    self, name, self.counts.new_empty(0, dtype=torch.int64) if prefix + name in state_dict else None
+                )
             for name, tensor in (*self.named_parameters(), *self.named_buffers()):
                 if (saved := state_dict.get(prefix + name)) is not None and saved.shape != tensor.shape:
                     tensor.data, tensor.grad = tensor.new_empty(saved.shape), None

@@ -37,6 +37,7 @@ class Evaluation:
     bits_per_byte: float | None = None
     word_ppl: float | None = None
     trained_on: bool = False  # whether the model has learned from this text
+    parts: dict[str, "Evaluation"] = field(default_factory=dict)  # of a text that consists of several sets
 
     def to_dict(self) -> dict[str, Any]:
         """A model that reads both sides has a loss, and no perplexity."""
@@ -50,7 +51,8 @@ class Evaluation:
                 scores["word_ppl"] = self.word_ppl
         marks = ({} if self.calibrated else {"calibrated": False}) | ({"weights": self.weights} if self.weights else {})
         marks |= {"trained_on": True} if self.trained_on else {}
-        return {"tokens": self.tokens, "oov": self.oov} | scores | marks | self.extras
+        apart = {f"{name}/{key}": value for name, part in self.parts.items() for key, value in part.to_dict().items()}
+        return {"tokens": self.tokens, "oov": self.oov} | scores | marks | self.extras | apart
 
     def __str__(self) -> str:
         score = f"perplexity {perplexity(self.nll):,.2f}" if self.causal else f"two-sided loss {self.nll:.4f}"
@@ -61,8 +63,9 @@ class Evaluation:
         if self.causal and self.bits_per_byte is not None:
             by_word = f", word perplexity {self.word_ppl:,.6g}" if self.word_ppl else ""
             extras = f", {self.bits_per_byte:.3f} bits per byte{by_word}{extras}"
+        apart = "".join(f"\n  {name}: {part}" for name, part in self.parts.items())
         kind = "tokens of its own training text" if self.trained_on else "tokens"
-        return f"{score}{mark} on {self.tokens:,} {kind} ({self.oov:,} unknown{known}){extras}"
+        return f"{score}{mark} on {self.tokens:,} {kind} ({self.oov:,} unknown{known}){extras}{apart}"
 
 
 class Tally:
@@ -72,6 +75,7 @@ class Tally:
         """`counts` [V] give the frequency bands, unless they are all zero."""
         self._text, self._bands = text, None
         self._sums: defaultdict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # (total, tokens)
+        self._parts = {name: Tally(part, counts[:0]) for name, part in text.parts.items()}
         if counts.any():
             self._bands = np.empty(len(counts), np.int8)
             self._bands[np.argsort(-counts, kind="stable")] = np.digitize(np.arange(len(counts)), list(_BAND_ENDS))
@@ -84,6 +88,11 @@ class Tally:
             values |= {f"subset rank_{name}": losses[bands == band] for band, name in enumerate(_BAND_ENDS.values())}
         for name, value in (values | extras).items():
             self._sums[name] += value.sum(dtype=np.float64), len(value)
+        start = 0
+        for name, part in self._text.parts.items():
+            inside = (start <= positions) & (positions < start + len(part))
+            self._parts[name].add(positions[inside] - start, log_probs[inside], {})
+            start += len(part)
 
     def result(self, causal: bool, calibrated: bool) -> Evaluation:
         from lmtrain.runtime import ranks  # it imports torch
@@ -95,6 +104,7 @@ class Tally:
         subsets = {name.removeprefix("subset "): means.pop(name) for name in list(means) if name.startswith("subset ")}
         tokens, known = (int(count) for _, count in totals[:2])
         result = Evaluation(tokens, tokens - known, means.pop("nll"), causal, calibrated, subsets, means)
+        result.parts = {name: part.result(causal, calibrated) for name, part in self._parts.items()}
         if (size := self._text.size) is not None and result.tokens == len(self._text):
             nats = totals[0][0] + spelling_cost(self._text.unknown_bytes, self._text.oov)
             result.bits_per_byte, by_word = nats / math.log(2) / size.bytes, perplexity(nats / size.words)

@@ -10,6 +10,7 @@ from lmtrain.config import Class
 from lmtrain.config.components import INPUTS, InputOptions
 from lmtrain.runtime.errors import InputError
 from lmtrain.stats import Corpus
+from lmtrain.stats.growth import Earlier
 
 __all__ = ["Input", "InputOptions", "input_names", "register_input"]
 
@@ -25,7 +26,7 @@ class Input(nn.Module):
     history = 0
     #: Whether it is one [V, dim] matrix and nothing more, as the embeddings of a `transformers` model are.
     is_plain_table = False
-    #: The submodule that is a table with a full-width row for each word, or "" for itself. `run.init_from` copies it.
+    #: The submodule that is a table with a full-width row for each word, or "" for itself. `run.init_from` grows it.
     word_table: str | None = None
     #: Whether it reads no ids on the host when on a GPU, so that a CUDA graph can replay it.
     is_capturable = False
@@ -46,6 +47,15 @@ class Input(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def carried_state(self, earlier: Earlier) -> dict[str, Tensor]:
+        """The entries of its `state_dict` that it can take from an earlier model's input, with whole tables."""
+        is_alike = earlier.kind is type(self) and earlier.growth.keeps_ids and not earlier.changed
+        state = earlier.fitting(self) if is_alike else {}
+        if self.word_table is not None and earlier.kind.word_table is not None:
+            own, theirs = (f"{table}.weight".lstrip(".") for table in (self.word_table, earlier.kind.word_table))
+            state[own] = earlier.growth.rows(earlier.state[theirs])
+        return state
 
     def tied_weights(self) -> nn.Parameter:
         """The [V, dim] matrix that `head.tie` shares with the head."""

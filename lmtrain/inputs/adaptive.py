@@ -19,6 +19,7 @@ from lmtrain.runtime.transfer import on_host, upload
 from lmtrain.sparse import Table, sharding_requested
 from lmtrain.stats import Corpus
 from lmtrain.stats.bands import BandWeights, band_cutoffs, band_width
+from lmtrain.stats.growth import Earlier
 
 
 class _Band(nn.Module):
@@ -36,7 +37,7 @@ class AdaptiveInput(Input):
 
     def __init__(self, dim: int, corpus: Corpus, options: AdaptiveInputOptions) -> None:
         super().__init__(dim, corpus, options)
-        self.ranks, self.starts = corpus.ranks, np.array([0, *band_cutoffs(corpus, dim, options)])
+        self.ranks, self.starts = corpus.first_ranks, np.array([0, *band_cutoffs(corpus.first, dim, options)])
         sizes = np.diff([*self.starts, self.vocab_size]).tolist()
         # As in the head, the first band is never sharded, and has a row for each cluster after its words.
         sizes[0] += len(sizes) - 1
@@ -57,6 +58,13 @@ class AdaptiveInput(Input):
         ]
         place = upload(torch.from_numpy(np.argsort(order)), ids.device)
         return torch.cat(parts).index_select(0, place).view(*ids.shape, self.dim)
+
+    def carried_state(self, earlier: Earlier) -> dict[str, Tensor]:
+        """Added words join the last band."""
+        if not (state := super().carried_state(earlier)):
+            return {}
+        last, words = f"bands.{len(self.bands) - 1}.table.weight", np.argsort(self.ranks)[self.starts[-1] :]
+        return state | {last: earlier.growth.within(words).rows(earlier.state[last])}
 
     def tied_weights(self) -> Any:
         return BandWeights([band.table.weight for band in self.bands], [band.projection for band in self.bands[1:]])

@@ -24,6 +24,7 @@ from lmtrain.runtime.transfer import on_host, upload_arrays
 from lmtrain.sparse import Table, sharding_requested
 from lmtrain.sparse.gradients import sum_by
 from lmtrain.stats import Corpus
+from lmtrain.stats.growth import Earlier
 from lmtrain.stats.sequences import history_hashes, multipliers
 from lmtrain.stats.trees.build import learned_classes
 
@@ -72,16 +73,17 @@ class FeaturesInput(Input):
         super().__init__(dim, corpus, options)
         sharded, self.history = sharding_requested(), options.word_order - 1
         self.words = Table(self.vocab_size, dim, std=STD, sharded=sharded)
+        first_words = len(corpus.first.counts)  # a hashed table of another size would lose its meaning
         if options.word_order > 1:
-            rows = min(max(int(corpus.counts.sum()) // _TOKENS_PER_ROW, self.vocab_size), _MOST_ROWS)
+            rows = min(max(int(corpus.first.counts.sum()) // _TOKENS_PER_ROW, first_words), _MOST_ROWS)
             self.ngrams = NgramTable(options.ngram_rows or rows, dim, sharded=sharded)
             self.register_buffer("multipliers", multipliers(), persistent=False)
         self.is_capturable = not options.character_order  # a word's character n-grams are found on the host
         if options.character_order:
-            self.spellings = Table(options.character_rows or _ROWS_PER_WORD * self.vocab_size, dim, sharded=sharded)
+            self.spellings = Table(options.character_rows or _ROWS_PER_WORD * first_words, dim, sharded=sharded)
             self._codes = _code_points(corpus.spellings())
         if options.classes:
-            count = min(options.classes, self.vocab_size)
+            count = min(options.classes, first_words)
             self.classes = Table(count + 1, dim, sharded=sharded)  # the last is for words that the text lacks
             classes = np.zeros(self.vocab_size, np.int64) if corpus.restoring else learned_classes(corpus, count)
             self.register_buffer("word_classes", torch.from_numpy(classes))
@@ -113,6 +115,21 @@ class FeaturesInput(Input):
             return ngram_rows(text.long(), self.history, self.multipliers, self.ngrams.rows)
         hashes = history_hashes(text.unfold(1, self.history + 1, 1).flatten(0, 1), self.multipliers)[:, 1:]
         return hashes.T.remainder(self.ngrams.rows).unflatten(1, ids.shape)
+
+    def carried_state(self, earlier: Earlier) -> dict[str, Tensor]:
+        """A new word joins its host's class. Its spelling and the n-grams of old words hash as they did."""
+        state = super().carried_state(earlier)
+        if earlier.kind is not type(self):
+            return state
+        keeps_meaning = {
+            "ngrams.weight": earlier.growth.keeps_ids and "word_order" not in earlier.changed,
+            "spellings.weight": "character_order" not in earlier.changed,
+            "classes.weight": True,
+        }
+        state |= {name: tensor for name, tensor in earlier.fitting(self).items() if keeps_meaning.get(name)}
+        if "classes.weight" in state:
+            state["word_classes"] = earlier.growth.rows(earlier.state["word_classes"])
+        return state
 
     def tied_weights(self) -> nn.Parameter:
         return self.words.weight

@@ -81,6 +81,22 @@ class Corpus(WordCounts):
     restoring: bool = False  # a state_dict is about to be loaded, so nothing needs to be learned or read
     report: Callable[[str], None] = lambda message: None
     learned: dict[Any, Any] = field(default_factory=dict)  # for a model that is built twice: in outline, and for real
+    first_counts: np.ndarray | None = None  # [V₀] of an adapted model's first text, for the words that it had then
+
+    @cached_property
+    def first(self) -> WordCounts:
+        """The counts from which to choose a table's size or bands, so that they stay when the model is adapted."""
+        return WordCounts(self.counts if self.first_counts is None else self.first_counts)
+
+    @cached_property
+    def first_order(self) -> np.ndarray:
+        """[V] the ids by their frequency in `first`, and then those that were added."""
+        return np.concatenate([self.first.by_frequency, np.arange(len(self.first.counts), len(self.counts))])
+
+    @cached_property
+    def first_ranks(self) -> np.ndarray:
+        """[V] each id's place in `first_order`."""
+        return np.argsort(self.first_order)
 
     def text(self, purpose: str) -> np.ndarray:
         if self.tokens is None:

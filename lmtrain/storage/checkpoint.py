@@ -1,7 +1,7 @@
 """What a checkpoint holds. It is Lightning's dictionary, plus the `RunState`."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +73,7 @@ class Checkpoint:
     def model(self, architecture: Architecture | None = None) -> LanguageModel:
         """`architecture` may differ from the saved one in how tables are placed."""
         corpus = checked_corpus(self.vocabulary.training_counts, words=self.vocabulary.words, restoring=True)
+        corpus = replace(corpus, first_counts=self.vocabulary.first_counts)
         model = build_model(architecture or self.config.architecture, corpus, self.weights)
         sharded = model.sharded_names()
         try:

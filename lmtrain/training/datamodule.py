@@ -11,8 +11,9 @@ from lightning.pytorch import LightningDataModule
 from lmtrain.config.data import DataConfig
 from lmtrain.config.schema import Component, Config
 from lmtrain.data.batches import Order, training_order
-from lmtrain.data.cache import Prepared, encode_text, prepare
+from lmtrain.data.cache import Prepared, encode_text, grown_vocabulary, prepare
 from lmtrain.data.held_out import is_trained_on
+from lmtrain.data.numbering import can_continue
 from lmtrain.data.origin import Origin
 from lmtrain.data.sources import MissingSplit
 from lmtrain.data.stream import Stream
@@ -25,6 +26,8 @@ from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import digest
 from lmtrain.stats import Corpus
+from lmtrain.storage.checkpoint import Checkpoint
+from lmtrain.storage.folders import open_model
 from lmtrain.storage.run_state import RunState
 from lmtrain.training.loader import CachedLoader, EvaluationLoader, StreamLoader
 
@@ -38,7 +41,7 @@ class TextDataModule(LightningDataModule):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self._data, self._vocab, self._seed = config.data, config.vocabulary_keys, config.run.seed
-        self._encoder = config.architecture.encoder
+        self._encoder, self._init_from = config.architecture.encoder, config.run.init_from
         self._loader: CachedLoader | StreamLoader | None = None
         self._stored: Vocabulary | None = None
         self._began_on: Origin | None = None
@@ -55,19 +58,43 @@ class TextDataModule(LightningDataModule):
         if self._data.streaming:
             saved.origin.require_same_stream(self.prepared.origin, self._data, saved.vocabulary.rules, name)
 
+    def open_source(self) -> Checkpoint | None:
+        """The model that `run.init_from` names."""
+        if not self._init_from:
+            return None
+        if ENCODERS.component(self._encoder.name).has_transformers_form:
+            raise InputError(
+                "run.init_from is not for encoder.name=hf: export that run with --format transformers, "
+                "and give the folder as encoder.model"
+            )
+        return open_model(self._init_from)
+
     @cached_property
     def prepared(self) -> Prepared:
-        if self._began_on is not None:
-            commit = self._began_on.commit_for(self._data)
-            longest = self._began_on.longest_row
+        if self._stored is not None and self._began_on is not None:
+            prepared = prepare(self._data, self._vocab, self._stored, self._began_on.commit_for(self._data))
+            longest, first_counts = self._began_on.longest_row, self._stored.first_counts
         else:
-            commit, longest = None, longest_row(self._data, self._encoder)  # which refuses a bad model before any text
-        prepared = prepare(self._data, self._vocab, self._stored, commit)
-        return replace(prepared, origin=replace(prepared.origin, longest_row=longest))
+            longest = longest_row(self._data, self._encoder)  # which refuses a bad model before any text
+            prepared, first_counts = self._prepared_anew()
+        vocabulary = replace(prepared.vocabulary, first_counts=first_counts)
+        return replace(prepared, vocabulary=vocabulary, origin=replace(prepared.origin, longest_row=longest))
+
+    def _prepared_anew(self) -> tuple[Prepared, np.ndarray | None]:
+        """(the text, the counts that laid out the source's tables if its words keep their ids)."""
+        if (source := self.open_source()) is None:
+            return prepare(self._data, self._vocab), None
+        earlier, grown = source.vocabulary, None
+        if can_continue(earlier, self._vocab):
+            grown = grown_vocabulary(self._data, self._vocab, earlier, source.run.learned)
+        prepared = prepare(self._data, self._vocab, grown)
+        keeps_ids = prepared.vocabulary.words[: len(earlier)] == earlier.words
+        return prepared, earlier.founding_counts if keeps_ids else None
 
     @cached_property
     def order(self) -> Order:
-        return training_order(self.prepared.train, self._data, self._seed, self.prepared.origin.longest_row)
+        prepared = self.prepared
+        return training_order(prepared.train, self._data, self._seed, prepared.origin.longest_row, prepared.entry_ends)
 
     @cached_property
     def stream(self) -> Stream | None:
@@ -97,6 +124,7 @@ class TextDataModule(LightningDataModule):
             eos_parts_rows=self._data.mode == "continuous" and not has_inner_eos,
             cache=prepared.folder,
             report=say,
+            first_counts=vocabulary.first_counts,
         )
 
     @cached_property
@@ -145,7 +173,9 @@ class TextDataModule(LightningDataModule):
     def test_dataloader(self) -> EvaluationLoader:
         source = self.prepared.source(self._data, "test")
         text = encode_text(source, vocabulary := self.prepared.vocabulary, self._data.mode)
-        if self.prepared.train.sample.covers(text.sample) or is_trained_on(self._data, "test", vocabulary.rules):
+        module: Any = self.trainer and self.trainer.lightning_module
+        learned = [self.prepared.train.sample, *(module.run.learned if module else ())]
+        if any(each.covers(text.sample) for each in learned) or is_trained_on(self._data, "test", vocabulary.rules):
             raise InputError(f"most of the test text, {source}, is also in the training text")
         return self._evaluation_loader(text)
 

@@ -27,7 +27,6 @@ from lmtrain.runtime import ranks
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError, require_finite
 from lmtrain.storage.checkpoint import Checkpoint, run_entries
-from lmtrain.storage.folders import open_model
 from lmtrain.storage.run_state import Progress, RunState, require_same_run
 from lmtrain.training import resuming
 from lmtrain.training.datamodule import TextDataModule
@@ -91,13 +90,16 @@ class LanguageModelModule(LightningModule):
         if saved:
             self.model = empty_model(config.architecture, saved, self.data.corpus)
             return
-        source = open_model(config.run.init_from) if config.run.init_from else None
-        earlier, prepared = source.run.learned if source else [], self.data.prepared
-        if any(sample.covers(prepared.valid.sample) for sample in earlier):
+        source, prepared = self.data.open_source(), self.data.prepared
+        earlier = source.run.learned if source else []
+        if any(sample.covers(valid) for sample in earlier for valid in prepared.validation_samples):
             raise InputError(
                 f"run.init_from: {config.run.init_from} was trained on this run's validation text. "
                 "Set data.valid to text that it hasn't seen"
             )
+        for name, part in prepared.valid.parts.items():
+            if prepared.train.sample.covers(part.sample):
+                raise InputError(f"most of the validation set '{name}' is also in the training text: choose new text")
         self.run.learned = [*earlier, prepared.train.sample]
         self.model = new_model(config.architecture, config.run, self.data.corpus, source)
 
@@ -318,6 +320,11 @@ class LanguageModelModule(LightningModule):
     def _take_over(self, saved: Checkpoint, is_fitting: bool) -> None:
         """Makes the saved run this one, if it has this config and text."""
         is_read_otherwise = saved.vocabulary.rules != self.run.vocabulary.rules
+        if is_fitting and self.config.run.init_from:  # it keeps its own words, whatever its source would give now
+            own, theirs = self.run.vocabulary, saved.vocabulary
+            is_read_otherwise |= own.words != theirs.words or not np.array_equal(
+                own.founding_counts, theirs.founding_counts
+            )
         if is_fitting or is_read_otherwise:
             self.data.continue_run(saved.run)
         if is_read_otherwise:  # the counts, and so the model's shapes, may differ too

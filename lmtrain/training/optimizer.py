@@ -38,6 +38,8 @@ def _special_settings(model: LanguageModel, optim: OptimConfig, step_tokens: int
         lookups = {part.weight for part in model.encoder.modules() if isinstance(part, nn.Embedding | Table)}
         matrices = (param for param in model.encoder.parameters() if param.dim() == 2 and param not in lookups)
         settings |= {param: {"method": "muon", "peak_lr": optim.muon_lr} for param in matrices}
+    if not optim.lr:
+        settings = {param: own | {"peak_lr": 0.0} for param, own in settings.items()}
     return settings  # type: ignore[return-value]
 
 

@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ from lmtrain.training.datamodule import TextDataModule
 from lmtrain.training.optimizer import RunOptimizer
 from lmtrain.training.precision import precision_for
 from lmtrain.training.schedule import Limits, Schedule
-from lmtrain.training.setup import empty_model
+from lmtrain.training.setup import empty_model, new_model
 
 _FLOAT = 4  # bytes
 _CUDA_CONTEXT_BYTES = 800_000_000
@@ -87,6 +87,9 @@ def _shown(size: float) -> str:
 
 def outline_model(config: Config, data: TextDataModule, saved: Checkpoint | None = None) -> LanguageModel:
     """With its weights on the `meta` device. What its components learn from the text is cached on the way."""
+
+    if saved is None and (source := data.open_source()):  # its tree and its sizes are in the source's tensors
+        return new_model(config.architecture, config.run, replace(data.corpus, report=lambda message: None), source)
 
     def build() -> LanguageModel:
         with torch.random.fork_rng(devices=[]):

@@ -1,19 +1,18 @@
 """The model that a run starts from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
-from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from lmtrain.config.components import ENCODERS, INPUTS
-from lmtrain.config.schema import Architecture, Component, RunConfig
+from lmtrain.config.schema import COMPONENTS, Architecture, Component, RunConfig
 from lmtrain.model import LanguageModel, build_model
-from lmtrain.runtime.console import say
+from lmtrain.runtime import ranks
 from lmtrain.runtime.errors import InputError
-from lmtrain.sparse import Table
-from lmtrain.stats import Corpus
+from lmtrain.runtime.files import portable
+from lmtrain.stats import Corpus, WordCounts
+from lmtrain.stats.growth import Earlier, Growth, growth_to, prefixed, state_under
 from lmtrain.storage.checkpoint import Checkpoint
 
 
@@ -21,16 +20,32 @@ def new_model(
     architecture: Architecture, run: RunConfig, corpus: Corpus, source: Checkpoint | None = None
 ) -> LanguageModel:
     """`source` is the model that `run.init_from` names."""
-    if source and ENCODERS.component(architecture.encoder.name).has_transformers_form:
-        raise InputError(
-            "run.init_from is not for encoder.name=hf: export that run with --format transformers, "
-            "and give the folder as encoder.model"
+    if source is None:
+        return _seeded_model(architecture, run, corpus)
+    old, weights = source.vocabulary, {name: source.tensor(stored) for name, stored in source.weights.items()}
+    growth = growth_to(
+        corpus, WordCounts(old.training_counts, words=old.words), old.eos if old.unk is None else old.unk
+    )
+    # If the input and the head come over whole, nothing needs to be learned from the text or read from a file.
+    for own_corpus in (replace(corpus, tokens=None, restoring=True), corpus):
+        model = _seeded_model(architecture, run, own_corpus)
+        carried = _carried_state(model, architecture, source, weights, growth)
+        lost, fresh = weights.keys() - carried.keys(), dict(model.named_parameters()).keys() - carried.keys()
+        if not any(name.startswith(("embedding.", "head.")) for name in lost | fresh):
+            break
+    sharded, own_rows = model.sharded_names(), ranks.place().owned_rows()
+    carried = {name: tensor[own_rows] if name in sharded else tensor for name, tensor in carried.items()}
+    model.load_state_dict(model.head.state_dict(prefix="head.") | carried, strict=False)
+
+    new = sum(word not in old.ids for word in corpus.spellings())
+    corpus.report(f"starting from {source.path}, with {len(corpus.counts) - new:,} of its words and {new:,} new ones")
+    if lost := lost & _learned(weights):
+        cause = (
+            "" if growth.keeps_ids else " Trees, bands and hashed n-grams need its ids, which the vocab keys change."
         )
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(run.seed)
-        model = build_model(architecture, corpus)
-    if source:
-        _copy_encoder(source, model, architecture, corpus.spellings())
+        corpus.report(f"warning: this run couldn't carry over its {_listed(lost)}.{cause}")
+    if fresh:
+        corpus.report(f"these start untrained: {_listed(fresh)}")
     return model
 
 
@@ -46,42 +61,57 @@ def compile_for_training(encoder: nn.Module) -> None:
         encoder.forward = lambda *args: (compiled if encoder.training else plain)(*args)
 
 
-def _copy_encoder(source: Checkpoint, model: LanguageModel, architecture: Architecture, words: Sequence[str]) -> None:
-    """Embeddings are matched by spelling, so the vocabulary may differ."""
+def _seeded_model(architecture: Architecture, run: RunConfig, corpus: Corpus) -> LanguageModel:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(run.seed)
+        return build_model(architecture, corpus)
+
+
+def _carried_state(
+    model: LanguageModel, ours: Architecture, source: Checkpoint, weights: Mapping[str, Tensor], growth: Growth
+) -> dict[str, Tensor]:
+    """The input and the head say what they can take. All else is matched by name and shape."""
     theirs = source.config.architecture
-    names = [INPUTS.component(each.input.name).word_table for each in (theirs, architecture)]
-    if None in names:
-        raise InputError("run.init_from copies rows of embeddings, so both runs need input.name=table or features")
-    embeddings = source.tensor(source.weights[".".join(filter(None, ["embedding", names[0], "weight"]))])
-    stored = ((key, value) for key, value in source.weights.items() if key.startswith("encoder."))
-    saved = {key.removeprefix("encoder."): source.tensor(value) for key, value in stored}
-    fits = _shapes(saved) == _shapes(model.encoder.state_dict()) and embeddings.shape[1] == model.encoder.dim
-    if theirs.encoder.name != architecture.encoder.name or not fits:
+    if (width := _width(theirs.encoder)) != model.encoder.dim:
         raise InputError(
-            f"run.init_from: the encoder of {source.path} is {_shown(theirs.encoder)}, "
-            f"which doesn't fit {_shown(architecture.encoder)}"
+            f"run.init_from: {source.path} has a width of {width}, which doesn't fit {model.encoder.dim}, so no weight "
+            "could be carried over. Leave out encoder.dim and encoder.projection"
         )
-    model.encoder.load_state_dict(saved)
-    if theirs.input == architecture.input and list(words) == source.vocabulary.words:
-        _copy_features(source, model)
-    table = cast(Table, model.embedding.get_submodule(names[1]))
-    rows = torch.tensor([source.vocabulary.ids.get(word, -1) for word in words])
-    own_rows = rows[table.place.owned_rows()]
-    table.weight.data[own_rows >= 0] = embeddings[own_rows[own_rows >= 0]]
-    say(f"the encoder and {int((rows >= 0).sum()):,} of {len(words):,} embeddings start from {source.path}")
+
+    def earlier(section: str, prefix: str) -> Earlier:
+        old, new = getattr(theirs, section), getattr(ours, section)
+        return Earlier(
+            COMPONENTS[section].component(old.name), state_under(prefix, weights), _changed(old, new), growth
+        )
+
+    own = ("embedding.", "head.") if theirs.encoder.name == ours.encoder.name else ("embedding.", "head.", "encoder.")
+    others = {name: tensor for name, tensor in weights.items() if not name.startswith(own)}
+    state = Earlier(type(model), others, frozenset(), growth).fitting(model)
+    state |= prefixed("embedding", model.embedding.carried_state(earlier("input", "embedding")))
+    state |= prefixed("head", model.head.carried_state(earlier("head", "head")))
+    for alias, name in model.aliases().items():  # a tied table starts as the input's
+        state.pop(alias, None)
+        if name in state and theirs.tie:
+            state[alias] = state[name]
+    return state
 
 
-def _copy_features(source: Checkpoint, model: LanguageModel) -> None:
-    """Rows are found by hashes of ids, so they mean the same only under the same vocabulary and table size."""
-    sharded = model.sharded_names()
-    for name, tensor in model.embedding.state_dict(prefix="embedding.").items():
-        if (saved := source.tensor(source.weights[name], sharded=name in sharded)).shape == tensor.shape:
-            tensor.copy_(saved)
+def _width(encoder: Component) -> int | None:
+    return getattr(encoder.options, "projection", None) or getattr(encoder.options, "dim", None)
 
 
-def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
-    return {name: weight.shape for name, weight in weights.items()}
+def _changed(old: Component, new: Component) -> frozenset[str]:
+    """The options that differ. An export keeps only the last name of a path."""
+    before, after = asdict(old.options), asdict(new.options)
+    return frozenset(key for key in before | after if before.get(key) not in (after.get(key), portable(after.get(key))))
 
 
-def _shown(encoder: Component) -> str:
-    return f"{encoder.name} with {asdict(encoder.options)}"
+def _learned(weights: Mapping[str, Tensor]) -> set[str]:
+    """Without the records of a text, such as counts, which are kept in float64 or as integers."""
+    return {name for name, tensor in weights.items() if tensor.dtype == torch.float32}
+
+
+def _listed(names: Iterable[str]) -> str:
+    """By the first two parts of their names."""
+    parts = (name.removesuffix(".weight").removesuffix(".bias").split(".")[:2] for name in names)
+    return ", ".join(sorted({".".join(part) for part in parts}))

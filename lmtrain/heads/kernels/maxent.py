@@ -175,12 +175,14 @@ class Features(NamedTuple):
     bases: Tensor  # [N, orders]
     sparse: bool
     fused: bool
+    #: [rows] each row's unit, in a tree that has grown. A node's units are consecutive, and the root's come first.
+    units: Tensor | None = None
 
     def take(self, tokens: slice | Tensor) -> "Features":
         return self._replace(bases=self.bases[tokens])
 
     def of_runs(self, runs: Runs) -> Tensor:
-        places = self.bases.index_select(0, runs.token).add_(runs.unit[:, None])
+        places = self.bases.index_select(0, runs.token).add_(self._moved(runs.unit)[:, None])
         return _RunLogits.apply(self.weight, places, runs.start, runs.logits, self.sparse, self.fused)
 
     def of_pairs(self, token: Tensor, unit: Tensor) -> Tensor:
@@ -188,7 +190,7 @@ class Features(NamedTuple):
         token, unit = torch.broadcast_tensors(token, unit)
         if not self.sparse and (torch.compiler.is_compiling() or not unit.is_cpu):
             dtype = torch.promote_types(self.weight.dtype, torch.float32)
-            return self.weight.view(-1)[self.bases[token] + unit[..., None]].sum(-1, dtype=dtype)
+            return self.weight.view(-1)[self.bases[token] + self._moved(unit)[..., None]].sum(-1, dtype=dtype)
         runs = Runs(
             token.flatten(), unit.flatten(), torch.arange(token.numel() + 1, device=token.device), token.numel()
         )
@@ -202,7 +204,8 @@ class Features(NamedTuple):
         """[N, stop - first]."""
         tokens, width = len(self.bases), stop - first
         runs = self.bases + first, self._starts(width), tokens * width
-        return _RunLogits.apply(self.weight, *runs, self.sparse, self.fused).view(tokens, width)
+        logits = _RunLogits.apply(self.weight, *runs, self.sparse, self.fused).view(tokens, width)
+        return logits if self.units is None else logits[:, self.units[:stop]]  # a tree asks for its root or for all
 
     def of_each(self, units: Tensor) -> Tensor:
         """[N, U] for each token's own units [N, U], or for the same units [U] of every token."""
@@ -218,6 +221,9 @@ class Features(NamedTuple):
         if self.fused:
             _require_inside(dense, self.bases, start)
         _add_gradient(dense, self.bases, start, grad.flatten(), self.fused)
+
+    def _moved(self, rows: Tensor) -> Tensor:
+        return rows if self.units is None else self.units[rows]
 
     def _starts(self, width: int) -> Tensor:
         return torch.arange(len(self.bases) + 1, device=self.bases.device) * width

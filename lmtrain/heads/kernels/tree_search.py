@@ -2,7 +2,6 @@
 
 import heapq
 import math
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +10,13 @@ from numba import prange
 from torch import Tensor
 
 from lmtrain.heads.kernels.maxent import Features
+from lmtrain.heads.kernels.tree_plan import Plan, make_plan
 from lmtrain.runtime import jit
 from lmtrain.runtime.jit import row_logits
 from lmtrain.stats.trees import Layout
 
-_KEPT_NODES = 256  # normalisers that a thread remembers
 _LEAST_THREADED_PAIRS = 32
+_CACHE_LINE = 16  # numbers
 
 
 class _Scorer(NamedTuple):
@@ -25,13 +25,15 @@ class _Scorer(NamedTuple):
     bias: np.ndarray
     features: np.ndarray  # the flat max-ent table
     bases: np.ndarray  # [N, orders] into it
+    units: np.ndarray  # [rows] each row's place after a base, or empty if that is its own number
 
 
 def _scorer(hidden: Tensor, weight: Tensor, bias: Tensor, features: Features | None) -> _Scorer:
     states, rows, biases = map(jit.array, (hidden, weight, bias))
+    units = np.empty(0, np.int64) if features is None or features.units is None else jit.array(features.units)
     if features is None:
-        return _Scorer(states, rows, biases, np.empty(0, np.float32), np.empty((len(states), 0), np.int64))
-    return _Scorer(states, rows, biases, jit.array(features.weight.view(-1)), jit.array(features.bases))
+        return _Scorer(states, rows, biases, np.empty(0, np.float32), np.empty((len(states), 0), np.int64), units)
+    return _Scorer(states, rows, biases, jit.array(features.weight.view(-1)), jit.array(features.bases), units)
 
 
 @jit.compiled
@@ -95,58 +97,128 @@ def _sample(tree: Layout, scorer: _Scorer, uniform: np.ndarray, ids: np.ndarray)
 @jit.inner
 def _logits_from(row: int, scorer: _Scorer, i: int, out: np.ndarray) -> None:
     row_logits(out, scorer.weight, scorer.bias, row, scorer.hidden[i])
-    for base in scorer.bases[i]:
-        jit.add_scaled(out, np.float32(1), scorer.features[base + row :])
+    _add_features(row, scorer, i, out)
 
 
 @jit.inner
-def _path_log_prob(
-    tree: Layout, scorer: _Scorer, i: int, word: int, logits: np.ndarray, tags: np.ndarray, log_totals: np.ndarray
-) -> float:
-    """A state's words share the top of the tree, so a node's normaliser is kept, under a tag of state and node."""
-    words, total, vertex = len(tree.leaf_rank), 0.0, jit.wide(word)
-    while tree.parent[vertex] >= 0:
-        node, slot = jit.wide(tree.parent[vertex]), tree.slot[vertex]
-        row, count = jit.wide(tree.row_start[node]), tree.row_start[node + 1] - tree.row_start[node]
-        place, tag = node % _KEPT_NODES, i * len(tree.row_start) + node
-        if count == 1:
-            _logits_from(row, scorer, i, logits[:1])
-            logit = -logits[0] if slot else logits[0]
-            total += min(logit, 0) - math.log1p(math.exp(-abs(logit)))
-        elif tags[place] == tag:
-            _logits_from(row + slot, scorer, i, logits[:1])
-            total += logits[0] - log_totals[place]
-        else:
-            _logits_from(row, scorer, i, logits[:count])
-            logit, top = logits[slot], jit.greatest(logits[:count])
-            tags[place], log_totals[place] = tag, top + math.log(jit.exp_below(logits[:count], top))
-            total += logit - log_totals[place]
-        vertex = words + node
-    return total
+def _add_features(row: int, scorer: _Scorer, i: int, out: np.ndarray) -> None:
+    unit = scorer.units[row] if row < len(scorer.units) else row
+    for base in scorer.bases[i]:
+        jit.add_scaled(out, np.float32(1), scorer.features[base + unit :])
 
 
-@jit.compiled
-def _pairs(tree: Layout, scorer: _Scorer, owner: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
-    logits = np.empty(len(tree.leaf_rank), np.float32)  # room for any node. What isn't used is never touched
-    tags, log_totals = np.full(_KEPT_NODES, -1), np.empty(_KEPT_NODES)
-    for m in range(len(ids)):
-        out[m] = _path_log_prob(tree, scorer, owner[m], ids[m], logits, tags, log_totals)
+@jit.inner
+def _tile(weight: np.ndarray, row: int, states: tuple[np.ndarray, ...], out: np.ndarray, k: int) -> None:
+    """`out[:4, k : k + 4]` = four states times the four rows from `row`. Each load serves four sums."""
+    a, b, c, d = weight[row], weight[row + 1], weight[row + 2], weight[row + 3]
+    w, x, y, z = states
+    wa = wb = wc = wd = xa = xb = xc = xd = ya = yb = yc = yd = za = zb = zc = zd = np.float32(0)
+    for j in range(len(w)):
+        wa, wb, wc, wd = wa + w[j] * a[j], wb + w[j] * b[j], wc + w[j] * c[j], wd + w[j] * d[j]
+        xa, xb, xc, xd = xa + x[j] * a[j], xb + x[j] * b[j], xc + x[j] * c[j], xd + x[j] * d[j]
+        ya, yb, yc, yd = ya + y[j] * a[j], yb + y[j] * b[j], yc + y[j] * c[j], yd + y[j] * d[j]
+        za, zb, zc, zd = za + z[j] * a[j], zb + z[j] * b[j], zc + z[j] * c[j], zd + z[j] * d[j]
+    out[0, k], out[0, k + 1], out[0, k + 2], out[0, k + 3] = wa, wb, wc, wd
+    out[1, k], out[1, k + 1], out[1, k + 2], out[1, k + 3] = xa, xb, xc, xd
+    out[2, k], out[2, k + 1], out[2, k + 2], out[2, k + 3] = ya, yb, yc, yd
+    out[3, k], out[3, k + 1], out[3, k + 2], out[3, k + 3] = za, zb, zc, zd
+
+
+@jit.inner
+def _logits_of_four(row: int, width: int, scorer: _Scorer, states: np.ndarray, out: np.ndarray) -> None:
+    """`_logits_from` for up to four states."""
+    hidden, tiled = scorer.hidden, width - width % 4 if len(states) > 2 else 0
+    for k in range(0, tiled, 4):
+        four = hidden[states[0]], hidden[states[1]], hidden[states[2]], hidden[states[-1]]
+        _tile(scorer.weight, row + k, four, out, k)
+    for place, i in enumerate(states):
+        jit.add_scaled(out[place, :tiled], np.float32(1), scorer.bias[row:])
+        _add_features(row, scorer, i, out[place, :tiled])
+        _logits_from(row + tiled, scorer, i, out[place, tiled:width])
+
+
+@jit.inner
+def _prefetch_node(plan: Plan, group: int, scorer: _Scorer) -> None:
+    first = plan.rows[plan.row_start[group]]
+    jit.prefetch(scorer.bias[first:])
+    for row in range(first, first + plan.row_start[group + 1] - plan.row_start[group]):
+        for j in range(0, scorer.weight.shape[1], _CACHE_LINE):
+            jit.prefetch(scorer.weight[row, j:])
+
+
+@jit.inner
+def _pairs(
+    plan: Plan,
+    scorer: _Scorer,
+    owner: np.ndarray,
+    start: int,
+    stop: int,
+    lists: np.ndarray,
+    logits: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Scores pairs `start` to `stop` node by node, so that a row is fetched once however many states need it.
+
+    At a node, each state has a linked list of its pairs, which share its softmax. `lists` [4, M] starts as -1.
+    """
+    states, latest, earlier, depth = lists[0], lists[1], lists[2], lists[3]
+    for group in range(len(plan.first)):
+        _prefetch_node(plan, min(group + 1, len(plan.first) - 1), scorer)
+        count = 0
+        for pair in range(plan.first[group], plan.stop[group]):
+            if start <= plan.order[pair] < stop:
+                state = owner[plan.order[pair]]
+                if latest[state] < 0:
+                    states[count] = state
+                    count += 1
+                earlier[pair], latest[state] = latest[state], pair
+        row, width = plan.rows[plan.row_start[group]], plan.row_start[group + 1] - plan.row_start[group]
+        for first in range(0, count, 4):
+            four = states[first : min(first + 4, count)]
+            _logits_of_four(row, width, scorer, four, logits)
+            for place, state in enumerate(four):
+                logits[place, width] = 0  # a sigmoid is a softmax whose second logit is zero
+                log_total = _log_total(logits[place, : max(width, 2)], logits[4])
+                pair, latest[state] = latest[state], -1
+                while pair >= 0:
+                    depth[pair] += 1
+                    slot = plan.step_slot[plan.step_start[pair] + depth[pair]]
+                    out[plan.order[pair]] += logits[place, slot] - log_total
+                    pair = earlier[pair]
+
+
+@jit.inner
+def _log_total(logits: np.ndarray, spare: np.ndarray) -> float:
+    for k in range(len(logits)):
+        spare[k] = logits[k]
+    top = jit.greatest(logits)
+    return np.float64(top) + math.log(np.float64(jit.exp_below(spare[: len(logits)], top)))
 
 
 @jit.parallel
-def _pairs_on(threads: int, tree: Layout, scorer: _Scorer, owner: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
+def _pairs_on(
+    plan: Plan, scorer: _Scorer, owner: np.ndarray, lists: np.ndarray, logits: np.ndarray, out: np.ndarray
+) -> None:
+    threads = len(lists)
     for thread in prange(threads):
-        first, stop = len(ids) * thread // threads, len(ids) * (thread + 1) // threads
-        _pairs(tree, scorer, owner[first:stop], ids[first:stop], out[first:stop])
+        first, stop = len(out) * thread // threads, len(out) * (thread + 1) // threads
+        _pairs(plan, scorer, owner, first, stop, lists[thread], logits[thread], out)
 
 
 def tree_pair_log_probs(
     hidden: Tensor, owner: Tensor, ids: Tensor, weight: Tensor, bias: Tensor, tree: Layout, features: Features | None
 ) -> Tensor:
-    out, scorer = hidden.new_empty(len(ids)), _scorer(hidden, weight, bias, features)
-    kernel = _pairs if len(ids) < _LEAST_THREADED_PAIRS else partial(_pairs_on, jit.threads())
-    kernel(tree, scorer, owner.numpy(), ids.numpy(), out.numpy())
-    return out
+    plan, scorer = make_plan(tree, jit.array(ids), len(ids)), _scorer(hidden, weight, bias, features)
+    threads = jit.threads() if len(ids) >= _LEAST_THREADED_PAIRS and torch.get_num_threads() > 1 else 1
+    widest = (plan.row_start[1:] - plan.row_start[:-1]).max()
+    lists = np.full((threads, 4, max(len(ids), len(hidden))), -1)
+    logits = np.empty((threads, 5, widest + 1), np.float32)
+    out = np.zeros(len(ids), np.float32)
+    if threads == 1:
+        _pairs(plan, scorer, owner.numpy(), 0, len(ids), lists[0], logits[0], out)
+    else:
+        _pairs_on(plan, scorer, owner.numpy(), lists, logits, out)
+    return torch.from_numpy(out)
 
 
 def tree_topk(

@@ -30,18 +30,28 @@ class Layout(NamedTuple):
 
 
 class Tree:
-    def __init__(self, parent: np.ndarray, words: int) -> None:
-        """Drops nodes with no word below them or a single child, and numbers the rest in preorder."""
+    def __init__(self, parent: np.ndarray, words: int, slot: np.ndarray | None = None) -> None:
+        """Drops nodes with no word below them or a single child, and numbers the rest in preorder.
+
+        Siblings come in the order of their `slot`, or else of their vertices.
+        """
         parent = np.asarray(parent).astype(np.int64)
         nodes = len(parent) - words
         in_range = parent.ndim == 1 and words >= 2 and nodes >= 1 and parent.max() < nodes and parent.min() >= -1
         if not in_range or parent[:words].min() < 0 or np.count_nonzero(parent < 0) != 1:
             raise InputError("not a tree: every word and node but one root needs a parent among the nodes")
-        order = _preorder(parent, words)
+        if slot is not None and slot.shape != parent.shape:
+            raise InputError("not a tree: it needs one slot for each word and node")
+        order = _preorder(parent, words, _sibling_order(parent, slot))
         if len(order) != len(parent):
             raise InputError("not a tree: its nodes form a cycle")
+        simplified = _simplified(parent, words, order)
+        if slot is not None:
+            if len(simplified) != len(parent):
+                raise InputError("not a tree with slots: one of its nodes has fewer than two children")
+            slot = np.concatenate([slot[:words], slot[order[order >= words]]])
         self.words = words
-        self.layout = _layout(_simplified(parent, words, order), words)
+        self.layout = _layout(simplified, words, _sibling_order(simplified, slot))
 
     @property
     def parent(self) -> np.ndarray:
@@ -77,16 +87,45 @@ class Tree:
         missed = np.clip(1 - self.subtree_sums(unigram)[self.words :], 0, 1) ** tokens
         return float((1 - missed) @ np.diff(self.layout.row_start))
 
+    def grafted(self, hosts: np.ndarray) -> tuple["Tree", np.ndarray]:
+        """(the tree with one more word beside each of the words `hosts`, [rows] whether each row is one of this tree).
+
+        A host's place goes to a binary node, with the host on one side and a balanced tree of its new words on the
+        other. Every old decision therefore stays as it was, and the old rows keep their order.
+        """
+        old, added, nodes = self.words, len(hosts), len(self.parent) - self.words
+        guests = np.argsort(hosts, kind="stable")
+        distinct, first, sizes = np.unique(hosts[guests], return_index=True, return_counts=True)
+        # A host's k words and k new nodes form a heap: place p is under place p // 2, and the words are at k..2k - 1.
+        top = nodes + np.repeat(first, sizes)
+        node_place = np.arange(added) - np.repeat(first, sizes)
+        word_place = node_place + np.repeat(sizes, sizes)
+        unset = np.zeros(added, np.int64)
+        parent = np.concatenate([self.parent[:old], unset, self.parent[old:], top + node_place // 2])
+        slot = np.concatenate([self.layout.slot[:old], unset, self.layout.slot[old:], node_place % 2])
+        parent[old + guests], slot[old + guests] = top + word_place // 2, word_place % 2
+        forks = old + added + nodes + first
+        parent[forks], slot[forks] = parent[distinct], slot[distinct]
+        parent[distinct], slot[distinct] = nodes + first, 0
+        tree = Tree(parent, old + added, slot)
+        is_old_node = tree.subtree_sums(np.arange(tree.words) < old)[tree.words :] > 1
+        return tree, np.repeat(is_old_node, np.diff(tree.layout.row_start))
+
+
+def _sibling_order(parent: np.ndarray, slot: np.ndarray | None) -> np.ndarray:
+    return np.arange(len(parent)) if slot is None else np.argsort(slot, kind="stable")
+
 
 @jit.compiled
-def _children(parent: np.ndarray, words: int) -> tuple[np.ndarray, np.ndarray]:
+def _children(parent: np.ndarray, words: int, siblings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     start = np.zeros(len(parent) - words + 1, np.int64)
     for node in parent:
         if node >= 0:
             start[node + 1] += 1
     start = np.cumsum(start)
     children, filled = np.empty(len(parent) - 1, np.int64), start.copy()
-    for vertex, node in enumerate(parent):
+    for vertex in siblings:
+        node = parent[vertex]
         if node >= 0:
             children[filled[node]] = vertex
             filled[node] += 1
@@ -94,9 +133,9 @@ def _children(parent: np.ndarray, words: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @jit.compiled
-def _preorder(parent: np.ndarray, words: int) -> np.ndarray:
+def _preorder(parent: np.ndarray, words: int, siblings: np.ndarray) -> np.ndarray:
     """The vertices that the root reaches. Iterative, since a tree can be as deep as it has words."""
-    start, children = _children(parent, words)
+    start, children = _children(parent, words, siblings)
     order, stack = np.empty(len(parent), np.int64), np.empty(len(parent), np.int64)
     stack[0], pending, done = np.argmin(parent), 1, 0
     while pending:
@@ -151,11 +190,11 @@ def _subtree_sums(parent: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return sums
 
 
-def _layout(parent: np.ndarray, words: int) -> Layout:
-    child_start, children = _children(parent, words)
+def _layout(parent: np.ndarray, words: int, siblings: np.ndarray) -> Layout:
+    child_start, children = _children(parent, words, siblings)
     slot = np.zeros(len(parent), np.int32)
     slot[children] = np.arange(len(children)) - child_start[parent[children]]
-    order = _preorder(parent, words)
+    order = _preorder(parent, words, siblings)
     leaf_rank = np.empty(words, np.int32)
     leaf_rank[order[order < words]] = np.arange(words)
     arity = np.diff(child_start)
