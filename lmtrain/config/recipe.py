@@ -75,6 +75,7 @@ def recipe_for(config: Config, given: Layer) -> Layer:
             "replacement": False,
             # Copying would show a two-sided encoder its target.
             "copy_window": 0 if getattr(config.encoder_options, "two_sided", False) else 512,
+            "copy_matches": 3,
         },
         "optim": {
             "lr": _rounded(min(0.012, 0.1 / math.sqrt(dim)) / (3 if has_window else 1)),
@@ -95,7 +96,7 @@ def recipe_for(config: Config, given: Layer) -> Layer:
         },
     }
     for section in COMPONENTS:
-        known = _keys_of(section, getattr(config, section).name) | {"copy_window"}
+        known = _keys_of(section, getattr(config, section).name) | {"copy_window", "copy_matches"}
         recipe[section] = {key: value for key, value in recipe[section].items() if key in known}
     if "tree" not in recipe["head"]:  # a head that scores many words for a token would spend most of its time on these
         recipe["head"].pop("maxent_order", None)

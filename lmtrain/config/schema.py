@@ -39,13 +39,13 @@ class RunConfig(Options):
     recipe: str = option(
         "plain", "auto, as without --config, sizes the model to the text in keys left unset", choices=("plain", "auto")
     )
-    init_from: str | None = option(None, "a model whose embeddings and encoder this run starts from")
+    init_from: str | None = option(None, "a run, checkpoint or export to adapt: its architecture, words and weights")
 
 
 @dataclass
 class OptimConfig(Options):
     name: str = option("adam", "muon is Muon on the encoder's matrices, and Adam on the rest", choices=OPTIMIZERS)
-    lr: float = option(3e-3, "peak learning rate", above=0)
+    lr: float = option(3e-3, "peak learning rate; 0 also stops the tables that have rates of their own", least=0)
     embedding_lr_scale: float = option(1.0, "multiplies the rate of the input embeddings", least=0)
     head_lr_scale: float = option(1.0, "multiplies the rate of the head: tree nodes or output rows", least=0)
     beta1: float = option(0.9, "decay of Adam's first moment", least=0, below=1)
@@ -163,6 +163,7 @@ class HeadChoice(Options):
     name: str = option("hsm", "the head; changing it drops the old one's options")
     tie: bool = option(False, "share the input embeddings, in heads with a row for each word")
     copy_window: int = option(0, "how many earlier tokens can be copied; 0 for none", least=0, below=8193)
+    copy_matches: int = option(0, "copying favours what followed the latest 1, 2, .. this many words", least=0, below=9)
 
 
 class Component(NamedTuple):
@@ -181,6 +182,7 @@ class Architecture(NamedTuple):
     shard_embeddings: bool
     shard_head: bool
     copy_window: int = 0
+    copy_matches: int = 0
 
 
 @dataclass
@@ -201,6 +203,9 @@ class Config:
     head_options: Any
 
     def __post_init__(self) -> None:
+        if self.data.weights and len(self.data.weights) != len(self.data.train):
+            counts = f"{len(self.data.train)}, but has {len(self.data.weights)}"
+            raise InputError(f"data.weights needs a number for each entry of data.train, which is {counts}")
         if self.trainer.shard_encoder and self.optim.name == "muon":
             raise InputError("Muon needs whole matrices, which trainer.shard_encoder splits: set optim.name=adam")
 
@@ -215,6 +220,7 @@ class Config:
             bool(self.trainer.shard_embeddings),
             bool(self.trainer.shard_head),
             self.head.copy_window,
+            self.head.copy_matches,
         )
 
     @property

@@ -102,7 +102,7 @@ def _chunks_of_rows(model: LanguageModel, text: Text, all_spans: Spans) -> Itera
         with _exactly(device):
             inputs, _, contexts = batch.to(device)
             positions, state = model.read(inputs, contexts, state)
-            positions = positions.flat().take(upload(scored, device))
+            positions = positions.pick(upload(scored, device))
             paired(positions.context, context)
         yield Scored(positions, target, chunk.feed[row] + column)
 

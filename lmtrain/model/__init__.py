@@ -67,7 +67,7 @@ class LanguageModel(nn.Module):
         if architecture.tie:
             self.head.tie_weights(self.embedding.tied_weights())
         size = architecture.copy_window
-        self.pointer = Pointer(self.encoder.dim, size) if size else None
+        self.pointer = Pointer(self.encoder.dim, size, architecture.copy_matches) if size else None
 
     @property
     def context_size(self) -> int:

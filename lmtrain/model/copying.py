@@ -6,10 +6,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from lmtrain.heads.arguments import IGNORE_INDEX
 from lmtrain.heads.base import Head, ranks_of
 from lmtrain.heads.kernels.softmax import chunk_elements
 from lmtrain.model.pointer import Window, held_ids, log_attention, mixed, reference_loss
-from lmtrain.model.pointer_cpu import fused_loss
+from lmtrain.model.pointer_cpu import fused_log_prob, fused_loss
 from lmtrain.model.positions import Positions
 from lmtrain.runtime import jit
 from lmtrain.runtime.arithmetic import autocast
@@ -118,7 +119,39 @@ class WindowPositions(CopyingPositions):
             total, shares = loss(self._window, target, from_head)
         return total + (shares * (losses - losses.detach())).sum()
 
+    def pick(self, index: Tensor) -> Positions:
+        if torch.is_grad_enabled() or not jit.runs_compiled(self._window.queries):
+            return super().pick(index)
+        return _PickedPositions(Positions(self.head, self.hidden, self.context).pick(index), self._window, index)
+
     def last(self) -> Positions:
         window = self._window.last()
         hidden, context = self.hidden[:, -1].clone(), self.context[:, -1].clone()
         return CopyingPositions(self.head, hidden, context, log_attention(window)[:, 0], held_ids(window)[:, 0])
+
+
+class _PickedPositions(CopyingPositions):
+    """Some of a window's positions, on a CPU. Their targets are scored without holding the attention."""
+
+    def __init__(self, plain: Positions, window: Window, index: Tensor) -> None:
+        Positions.__init__(self, plain.head, plain.hidden, plain.context)
+        self._window, self._index = window, index
+
+    @cached_property
+    def attention(self) -> Tensor:  # type: ignore[override]
+        return log_attention(self._window).flatten(0, 1)[self._index]
+
+    @cached_property
+    def held(self) -> Tensor:  # type: ignore[override]
+        return held_ids(self._window).flatten(0, 1)[self._index]
+
+    def log_prob(self, target: Tensor) -> Tensor:
+        from_head = Positions.log_prob(self, target)
+        if not len(target):  # in the run-up to a segment
+            return from_head
+        log_probs = fused_log_prob(self._window, self._spread(target, IGNORE_INDEX), self._spread(from_head, 0))
+        return log_probs.flatten()[self._index]
+
+    def _spread(self, values: Tensor, elsewhere: int) -> Tensor:
+        """[N] as [B, T]."""
+        return values.new_full(self._window.sentinel.shape, elsewhere).put_(self._index, values)

@@ -1,10 +1,12 @@
 """The pointer-sentinel mixture (Merity, Xiong, Bradbury and Socher, 2016), and its attention in plain torch.
 
-    p(i) = g · p_head(i) + Σ_{j: x_j = i} a_j,   with (a, g) = softmax(q · k_j + b_distance, sentinel)
+    p(i) = g · p_head(i) + Σ_{j: x_j = i} a_j
+    (a, g) = softmax(q · k_j + b_distance + Σ_{m ≤ match(j)} c_m, sentinel)
 
 j runs over the last W inputs x. The key k_j is made from the states after and before x_j. The first lets a query ask
 for a kind of word. The second lets it ask what followed a state like its own, as a neural cache does (Grave, Joulin
-and Usunier, 2017).
+and Usunier, 2017). match(j) counts how many of the words before x_j are also the latest words, and the state gives
+each length its gain c_m. Narrow keys can't tell rare words apart, and so would miss most repeated names and phrases.
 """
 
 from typing import NamedTuple
@@ -22,6 +24,7 @@ _BLOCK = 512  # positions that are scored at once, so that memory is linear in t
 
 _NARROWEST_KEY, _WIDEST_KEY = 16, 128  # an eighth of the model's width, between these
 SENTINEL = 5.0  # with the starting biases, it leaves copying a fifth of the mass or so
+_MATCH_GAIN = 1.5  # at the start, for each matching word
 _NEAR = 16  # the starting attention falls as 1 / (_NEAR + distance)
 
 
@@ -34,12 +37,14 @@ class Window(NamedTuple):
     all_keys: Tensor  # [B, P + T, K] with P < W, and without a gradient
     ids: Tensor  # [B, P + T] the word that each position holds
     by_distance: Tensor  # [W] biases, the farthest first
+    by_match: Tensor  # [B, T, M] what a place gains if at least 1, 2, .. M words before it are the latest words
 
     def last(self) -> "Window":
         """The window of the last position alone."""
         size = len(self.by_distance)
         own = (part[:, -1:] for part in (self.queries, self.sentinel, self.keys))
-        return Window(*own, self.all_keys[:, -size:], self.ids[:, -size:], self.by_distance)  # type: ignore[call-arg]
+        held = self.all_keys[:, -size:], self.ids[:, -size:]
+        return Window(*own, *held, self.by_distance, self.by_match[:, -1:])  # type: ignore[call-arg]
 
 
 def log_attention(window: Window) -> Tensor:
@@ -52,14 +57,23 @@ def log_attention(window: Window) -> Tensor:
         first = max(0, past + start + 1 - len(window.by_distance))
         scores = window.queries[:, block] @ keys[:, first : past + block.stop].mT
         bands.append(scores.gather(2, (places[block] - first).clamp(min=0).expand(len(scores), -1, -1)))
-    band = (torch.cat(bands, 1) + window.by_distance).masked_fill(places < 0, _OUTSIDE)
+    band = _with_match_gains(torch.cat(bands, 1) + window.by_distance, window).masked_fill(places < 0, _OUTSIDE)
     return torch.cat([band, window.sentinel[..., None]], 2).log_softmax(2)
 
 
-def held_ids(window: Window) -> Tensor:
-    """[B, T, W] the words in each position's window. Places before the text hold 0, and get no attention."""
+def _with_match_gains(band: Tensor, window: Window) -> Tensor:
+    """A match lies wholly inside the window."""
+    held, matches = held_ids(window, before_text=-1), torch.ones_like(band, dtype=torch.bool)
+    for length, gain in zip(range(1, band.shape[2]), window.by_match.unbind(2), strict=False):
+        matches = matches & F.pad(held[..., :-length] == held[..., -length, None], (length, 0))
+        band = band + matches * gain[..., None]
+    return band
+
+
+def held_ids(window: Window, before_text: int = 0) -> Tensor:
+    """[B, T, W] the words in each position's window. Places before the text get no attention."""
     size = len(window.by_distance)
-    return F.pad(window.ids, (size - 1, 0)).unfold(1, size, 1)[:, -window.keys.shape[1] :]
+    return F.pad(window.ids, (size - 1, 0), value=before_text).unfold(1, size, 1)[:, -window.keys.shape[1] :]
 
 
 def mixed(attention: Tensor, holds_word: Tensor, from_head: Tensor) -> Tensor:
@@ -86,10 +100,12 @@ class Pointer(nn.Module):
     #: The state holds the latest keys, their ids, and what the last hidden state adds to the next key.
     state_size = 3
 
-    def __init__(self, dim: int, size: int) -> None:
+    def __init__(self, dim: int, size: int, matches: int) -> None:
         super().__init__()
-        self.size, self.width = size, min(max(dim // 8, _NARROWEST_KEY), _WIDEST_KEY)
-        self.projection = nn.Linear(dim, 3 * self.width + 1)
+        self.size, self.matches = size, matches
+        self.width = min(max(dim // 8, _NARROWEST_KEY), _WIDEST_KEY)
+        self.projection = nn.Linear(dim, 3 * self.width + 1 + matches)
+        nn.init.constant_(self.projection.bias[3 * self.width + 1 :], _MATCH_GAIN)
         self.by_distance = nn.Parameter(-torch.log1p(torch.arange(size).flip(0) / _NEAR))
 
     def forward(self, hidden: Tensor, ids: Tensor, state: tuple[Tensor, ...]) -> tuple[Window, tuple[Tensor, ...]]:
@@ -100,10 +116,10 @@ class Pointer(nn.Module):
         else:  # so small a product takes a GPU less time than autocast's copies would
             with autocast(hidden.device, None):
                 projected = self.projection(hidden.to(dtype))
-        queries, own, following, sentinel = projected.split(self.width, 2)
+        queries, own, following, sentinel, by_match = projected.split([*[self.width] * 3, 1, self.matches], 2)
         past_keys, past_ids, before = state or (own[:, :0].detach(), ids[:, :0], torch.zeros_like(own[:, :1]))
         keys = own + torch.cat([before, following[:, :-1]], 1)
         all_keys, ids = torch.cat([past_keys, keys.detach()], 1), torch.cat([past_ids, ids], 1)
-        window = Window(queries, sentinel.squeeze(2) + SENTINEL, keys, all_keys, ids, self.by_distance)
+        window = Window(queries, sentinel.squeeze(2) + SENTINEL, keys, all_keys, ids, self.by_distance, by_match)
         first = max(0, ids.shape[1] - (self.size - 1))
         return window, (all_keys[:, first:], ids[:, first:], following[:, -1:])

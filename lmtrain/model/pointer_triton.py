@@ -43,18 +43,35 @@ def _add_terms(top: tl.tensor, total: tl.tensor, scores: tl.tensor, inside: tl.t
 
 
 @triton.jit
+def _matched(
+    text: tl.tensor, latest: tl.tensor, place: tl.tensor, column: tl.tensor, inside: tl.tensor, MATCHES: tl.constexpr
+) -> tl.tensor:
+    """For each pair, how many of the words before the key's place are those up to the position's `latest`."""
+    matches, matched = inside, tl.zeros([_TILE, _TILE], tl.int32)
+    for length in tl.static_range(1, MATCHES + 1):
+        matches = matches & (column >= length) & (place >= length)[None, :]
+        own = tl.load(text + latest + 1 - length, tl.max(matches.to(tl.int32), 1) > 0, -1)
+        earlier = tl.load(text + place - length, tl.max(matches.to(tl.int32), 0) > 0, -1)
+        matches = matches & (earlier[None, :] == own[:, None])
+        matched += matches.to(tl.int32)
+    return matched
+
+
+@triton.jit
 def attend(
     queries: tl.tensor,
     sentinel: tl.tensor,
     keys: tl.tensor,
     ids: tl.tensor,
     by_distance: tl.tensor,
+    by_match: tl.tensor,
     target: tl.tensor,
     from_head: tl.tensor,
     sums: tl.tensor,
     scale: tl.tensor,
     errors: tl.tensor,
     grad_queries: tl.tensor,
+    grad_match: tl.tensor,
     per_token: tl.tensor,
     steps: tl.tensor,
     past: tl.tensor,
@@ -62,6 +79,7 @@ def attend(
     query_stride: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
+    MATCHES: tl.constexpr,
     IS_BACKWARD: tl.constexpr,
 ) -> None:
     """The forward pass leaves both log-sum-exps in `sums`, and the losses in `per_token`.
@@ -76,6 +94,7 @@ def attend(
     if IS_BACKWARD:
         of_all, of_word = tl.load(sums + token, exists, 0.0), tl.load(sums + tokens + token, exists, 0.0)
         weight, grad = tl.where(word >= 0, tl.load(scale), 0.0), tl.zeros([_TILE, PADDED], tl.float32)
+        lane, grad_gains = tl.arange(0, _TILE)[None, :], tl.zeros([_TILE, _TILE], tl.float32)
     else:
         of_all, of_word = not_copied, generated
         all_total, word_total = tl.full([_TILE], 1.0, tl.float32), tl.full([_TILE], 1.0, tl.float32)
@@ -88,11 +107,18 @@ def attend(
         is_word = inside & (tl.load(ids + held, is_held, -1)[None, :] == word[:, None])
         key = _vectors(keys, held, is_held, WIDTH, WIDTH, PADDED)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") + tl.load(by_distance + column, inside, 0.0)
+        matched = _matched(ids + sequence * (past + steps), past + step, place, column, inside, MATCHES)
+        for length in tl.static_range(MATCHES):
+            scores += tl.where(
+                matched > length, tl.load(by_match + token * MATCHES + length, exists, 0.0)[:, None], 0.0
+            )
         if IS_BACKWARD:
             error = tl.exp(tl.where(inside, scores - of_all[:, None], _OUTSIDE))
             error = (error - tl.exp(tl.where(is_word, scores - of_word[:, None], _OUTSIDE))) * weight[:, None]
             tl.store(errors + token[:, None] * size + column, error, in_window)
             grad = tl.dot(error, key, grad, input_precision="ieee")
+            for length in tl.static_range(MATCHES):
+                grad_gains += tl.where(lane == length, tl.sum(tl.where(matched > length, error, 0.0), 1)[:, None], 0.0)
         else:
             of_all, all_total = _add_terms(of_all, all_total, scores, inside)
             of_word, word_total = _add_terms(of_word, word_total, scores, is_word)
@@ -100,6 +126,7 @@ def attend(
     if IS_BACKWARD:
         share, feature = tl.exp(generated - of_word), tl.arange(0, PADDED)[None, :]
         tl.store(grad_queries + token[:, None] * WIDTH + feature, grad, exists[:, None] & (feature < WIDTH))
+        tl.store(grad_match + token[:, None] * MATCHES + lane, grad_gains, exists[:, None] & (lane < MATCHES))
         tl.store(per_token + token, weight * (tl.exp(not_copied - of_all) - share), exists)
         tl.store(per_token + tokens + token, weight * share, exists)
     else:
@@ -141,12 +168,13 @@ def constants(width: int) -> dict[str, int]:
 
 
 def _attend(given: list[Tensor], found: list[Tensor], is_backward: bool) -> None:
-    queries, _, keys, _, by_distance, target, *_ = given
+    queries, _, keys, _, by_distance, by_match, target, *_ = given
     batch, steps = target.shape
     with torch.cuda.device_of(queries):
         attend[triton.cdiv(steps, _TILE.value), batch](
             *(*given, *found, steps, keys.shape[1] - steps, len(by_distance), queries.stride(0)),
             **constants(queries.shape[1]),
+            MATCHES=by_match.shape[2],
             IS_BACKWARD=is_backward,
         )
 
@@ -158,26 +186,27 @@ class _CopyLoss(torch.autograd.Function):
         batch, steps = own_keys.shape[:2]
         sums, losses = queries.new_empty(2, batch, steps), queries.new_empty(batch, steps)
         given = [queries.flatten(0, 1), *(tensor.contiguous() for tensor in others), sums]
-        _attend(given, [losses] * 4, is_backward=False)
+        _attend(given, [losses] * 5, is_backward=False)
         ctx.save_for_backward(*given)
         return losses.sum()
 
     @staticmethod
     @first_order
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        queries, _, _, _, by_distance, target, *_ = given = list(ctx.saved_tensors)
+        queries, _, _, _, by_distance, by_match, target, *_ = given = list(ctx.saved_tensors)
         (batch, steps), width, size = target.shape, queries.shape[1], len(by_distance)
         errors, per_token = queries.new_empty(batch * steps, size), queries.new_empty(2, batch, steps)
         grad_queries, grad_keys = (queries.new_empty(batch, steps, width) for _ in range(2))
-        _attend(given, [scale, errors, grad_queries, per_token], is_backward=True)
+        grad_match = torch.empty_like(by_match)
+        _attend(given, [scale, errors, grad_queries, grad_match, per_token], is_backward=True)
         with torch.cuda.device_of(queries):
             sum_keys[triton.cdiv(steps, _TILE.value), batch](
                 queries, errors, grad_keys, steps, size, queries.stride(0), **constants(width)
             )
-        return per_token[1], grad_keys, grad_queries, per_token[0], None, None, errors.sum(0), None, None
+        return per_token[1], grad_keys, grad_queries, per_token[0], None, None, errors.sum(0), grad_match, None, None
 
 
 def copy_loss(window: Window, target: Tensor, losses: Tensor, from_head: Tensor) -> Tensor:
     """The summed loss. The head's `losses` get its share of each target's probability as their gradient."""
-    queries, sentinel, keys, all_keys, ids, by_distance = window
-    return _CopyLoss.apply(losses, keys, queries, sentinel, all_keys, ids, by_distance, target, from_head)
+    queries, sentinel, keys, all_keys, ids, by_distance, by_match = window
+    return _CopyLoss.apply(losses, keys, queries, sentinel, all_keys, ids, by_distance, by_match, target, from_head)

@@ -66,6 +66,10 @@ class Positions:
         hidden, *others = (part.flatten(0, 1) for part in self.parts())
         return self.from_parts([hidden.to(torch.promote_types(hidden.dtype, torch.float32)), *others])
 
+    def pick(self, index: Tensor) -> "Positions":
+        """Distinct ones of the `flat` positions."""
+        return self.flat().take(index)
+
     def last(self) -> "Positions":
         """The last position of each of B sequences. It keeps none of the others alive."""
         return self.from_parts([part[:, -1].clone() for part in self.parts()])

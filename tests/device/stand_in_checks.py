@@ -248,6 +248,7 @@ def fitted(overrides, steps, callbacks=(), device=DEVICE):
 
 
 RECIPE = ["input.name=features", "input.ngram_rows=99", "head.tree=learned_classes", "head.copy_window=5"]
+RECIPE += ["head.copy_matches=2"]
 FIT_OVERRIDES = [
     [*RECIPE, "head.maxent_order=2", "head.maxent_size=99", "data.mode=sentences"],
     ["input.name=features", "input.ngram_rows=99", "input.character_order=3", "input.classes=4", "optim.name=muon"],

@@ -16,9 +16,10 @@ CLOSE = {"rtol": 1e-3, "atol": 1e-4, "check_dtype": False}
 
 def random_window(steps, past, size, scale=1.0):
     queries, keys = scale * torch.randn(3, steps, 8), torch.randn(3, steps, 8)
-    all_keys, ids = torch.cat([torch.randn(3, past, 8), keys], 1), torch.randint(9, (3, past + steps))
-    window = Window(queries, torch.randn(3, steps), keys, all_keys, ids, torch.randn(size))
-    return window, [part.requires_grad_() for part in (queries, window.sentinel, keys, window.by_distance)]
+    all_keys, ids = torch.cat([torch.randn(3, past, 8), keys], 1), torch.randint(9, (3, past + steps)) ** 2 // 20
+    window = Window(queries, torch.randn(3, steps), keys, all_keys, ids, torch.randn(size), torch.randn(3, steps, 3))
+    leaves = queries, window.sentinel, keys, window.by_distance, window.by_match
+    return window, [part.requires_grad_() for part in leaves]
 
 
 def read(model, ids, state=()):
@@ -29,22 +30,30 @@ def read(model, ids, state=()):
 def test_worked_value():
     """Equal attention on the sentinel and on the last 3 of the words 7, 7, 2, 7."""
     keys = torch.zeros(1, 4, 4)
-    window = Window(keys, torch.zeros(1, 4), keys, keys, torch.tensor([[7, 7, 2, 7]]), torch.zeros(3))
+    window = Window(keys, torch.zeros(1, 4), keys, keys, torch.tensor([[7, 7, 2, 7]]), torch.zeros(3), keys)
     for loss in (fused_loss, reference_loss):
         total, shares = loss(window, torch.tensor([[2, -100, -100, 7]]), torch.full((1, 4), 0.2).log())
         assert total.item() == pytest.approx(-np.log(0.2 / 2) - np.log(0.2 / 4 + 2 / 4))
         assert shares[0].tolist() == pytest.approx([1, 0, 0, 0.05 / 0.55])
 
 
+def test_a_place_gains_for_each_word_before_it_that_is_among_the_latest():
+    """After 1 2, the 5 follows both words, the 6 follows one, and the 1 before the 4 is outside the window."""
+    ids, keys = torch.tensor([[1, 2, 4, 1, 2, 5, 2, 6, 1, 2]]), torch.zeros(1, 10, 4)
+    gains = torch.tensor([2.0, 3, 5]).log().expand(1, 10, 3)
+    weights = log_attention(Window(keys, torch.zeros(1, 10), keys, keys, ids, torch.zeros(9), gains))[0, -1].exp()
+    assert (weights / weights[-1]).tolist() == pytest.approx([1, 2, 1, 1, 6, 1, 2, 1, 1, 1])
+
+
 @pytest.mark.parametrize(("steps", "past", "size"), [(1, 0, 1), (5, 0, 20), (7, 19, 20), (150, 3, 10), (130, 99, 100)])
 @pytest.mark.parametrize("threads", [1, 2])
 def test_kernel_matches_the_reference_in_values_and_gradients(steps, past, size, threads):
     torch.set_num_threads(threads)
-    (window, leaves), target = random_window(steps, past, size), torch.randint(12, (3, steps))
+    (window, leaves), target = random_window(steps, past, size), torch.randint(6, (3, steps))
     target[1, steps // 2 :], from_head, found = -100, -10 * torch.rand(3, steps), []
     for loss in (fused_loss, reference_loss):
         total, shares = loss(window, target, from_head)
-        found.append([total, shares, *torch.autograd.grad(0.3 * total, leaves)])
+        found.append([total, shares, *torch.autograd.grad(0.3 * total, leaves, materialize_grads=True)])
     torch.testing.assert_close(*found, **CLOSE)
 
 
@@ -59,7 +68,10 @@ def test_kernel_is_finite_at_extremes_and_shows_a_nan():
 @pytest.mark.parametrize("name", head_names())
 @torch.no_grad()
 def test_mixture_is_normalised_and_all_views_of_it_agree(name):
-    model, ids = random_model(f"head.name={name}", "head.copy_window=6").eval(), torch.randint(12, (2, 9))
+    model, ids = (
+        random_model(f"head.name={name}", "head.copy_window=6", "head.copy_matches=2").eval(),
+        torch.randint(12, (2, 9)),
+    )
     positions, target = read(model, ids)[0].flat(), torch.randint(12, (18,))
     log_probs = positions.log_probs()
     torch.testing.assert_close(log_probs.exp().sum(1), torch.ones(18))
@@ -101,7 +113,13 @@ def test_a_sampled_head_estimates_what_it_adds_to_the_mixture(name):
 
 @pytest.mark.parametrize("encoder", OWN_ENCODERS)
 def test_state_makes_pieces_equal_the_whole(encoder):
-    keys = f"encoder.name={encoder}", "head.copy_window=9", "input.name=features", "input.word_order=4"
+    keys = (
+        f"encoder.name={encoder}",
+        "head.copy_window=9",
+        "head.copy_matches=3",
+        "input.name=features",
+        "input.word_order=4",
+    )
     model, ids, state, pieces = random_model(*keys).eval(), torch.randint(50, (3, 30)), (), []
     for piece in ids.split([1, 1, 7, 2, 14, 5], 1):
         positions, state = read(model, piece, state)

@@ -50,8 +50,8 @@ CASES = [
     (90, take_rows, tile(512)),
     (90, fill_requests, {"BLOCK": 1024}),
     (90, hash_ngrams, {"HISTORY": 2, "LAST_FACTOR": 8, "BLOCK": 256}),
-    (90, attend, pointer_triton.constants(64) | {"IS_BACKWARD": False}),
-    (90, attend, pointer_triton.constants(64) | {"IS_BACKWARD": True}),
+    (90, attend, pointer_triton.constants(64) | {"MATCHES": 3, "IS_BACKWARD": False}),
+    (90, attend, pointer_triton.constants(64) | {"MATCHES": 3, "IS_BACKWARD": True}),
     (90, sum_keys, pointer_triton.constants(64)),
     *((90, kernel, {"DIM": 512}) for kernel in (sampled_losses, sampled_gradients)),
     (90, sampled_errors, {}),
@@ -64,7 +64,7 @@ CASES = [
         tile(1) | dict.fromkeys(["width", "table_stride", "values_stride", "count", "rows", "HAS_FLAGS"], 1),
     ),
     (80, fill_requests, {"BLOCK": 1024, "count": 1, "capacity": 1}),
-    (80, attend, pointer_triton.constants(16) | {"IS_BACKWARD": True, "steps": 1, "past": 1, "size": 1}),
+    (80, attend, pointer_triton.constants(16) | {"MATCHES": 0, "IS_BACKWARD": True, "steps": 1, "past": 1, "size": 1}),
     (80, sum_keys, pointer_triton.constants(16) | {"steps": 1, "size": 1}),
 ]
 

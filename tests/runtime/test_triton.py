@@ -183,7 +183,7 @@ def test_requests_for_rows(count, capacity, launches):
 @pytest.mark.parametrize(
     ("keys", "steps", "kernels"),
     [
-        (["head.copy_window=40", "encoder.dim=160"], [3, 37, 21], {"attend", "sum_keys"}),
+        (["head.copy_window=40", "head.copy_matches=3", "encoder.dim=160"], [3, 37, 21], {"attend", "sum_keys"}),
         (["head.copy_window=1", "input.name=features", "input.word_order=4"], [1, 1, 5], {"attend", "hash_ngrams"}),
         (["head.name=importance", "head.negatives=300", "encoder.dim=260"], [5], {"sampled_gradients"}),
         (["head.name=importance", "head.replacement=false", "head.negatives=7", "head.copy_window=5"], [9], {"attend"}),
@@ -191,7 +191,7 @@ def test_requests_for_rows(count, capacity, launches):
 )
 def test_a_models_loss_and_gradients(keys, steps, kernels, launches, monkeypatch):
     model, found = random_model("head.name=softmax", "encoder.name=cbow", *keys).to(DEVICE), []
-    texts = torch.randint(9, (2, 2, sum(steps)), device=DEVICE).split(steps, 2)
+    texts = torch.randint(3, (2, 2, sum(steps)), device=DEVICE).split(steps, 2)
     texts[-1][1, 0, -2:] = -100
     for each, triton in ((model, "1"), (copy.deepcopy(model).double(), "0")):
         monkeypatch.setenv("LMTRAIN_TRITON", triton)

@@ -19,7 +19,7 @@ from lmtrain.inputs.table import TableInput
 from lmtrain.model import LanguageModel
 from lmtrain.model.pointer import SENTINEL, Pointer
 from lmtrain.stats.sequences import multipliers
-from lmtrain.storage.onnx.graph import FLOAT, INT, Graph, Shape, Value
+from lmtrain.storage.onnx.graph import FLOAT, INT, Graph, Shape, Value, Weights
 
 OUTSIDE = -1e30
 
@@ -32,8 +32,8 @@ class Part(NamedTuple):
 class Step:
     """`history` holds the last ids plus one, so that 0 is the time before the text."""
 
-    def __init__(self, model: LanguageModel, int8: bool) -> None:
-        self.graph = Graph(int8)
+    def __init__(self, model: LanguageModel, weights: Weights) -> None:
+        self.graph = Graph(weights)
         self.state: dict[str, Part] = {}
         word = self.graph.input("word", INT, ["batch"])
         length = max(model.context_size, model.pointer.size if model.pointer else 0, model.embedding.history + 1)
@@ -163,12 +163,18 @@ def _transformer(step: Step, encoder: Any, x: Value) -> Value:
 
 def _attention(step: Step, pointer: Pointer, hidden: Value, history: Value) -> Value:
     width, projected = pointer.width, _linear(hidden, pointer.projection)
-    query, own, following, sentinel = projected.split(4, width)
+    query, own, following = projected.split(3, width)
+    sentinel, *gains = projected.cut(1, 3 * width).split(1 + pointer.matches, 1)
     before = step.old("next_key", Part(FLOAT, [width]))
     step.new("next_key", following)
     keys = step.carried("copy_keys", Part(FLOAT, [pointer.size, width]), lambda old: _shifted(old, own + before))
     scores = (keys @ query.unsqueeze(2)).sum(2) + pointer.by_distance
-    scores = history.cut(1, -pointer.size).op("Equal", 0).op("Where", OUTSIDE, scores)
+    held, matches = history.cut(1, -pointer.size), step.graph.constant(1.0)
+    for length, gain in zip(range(1, pointer.size), gains, strict=False):
+        same = held.cut(1, 0, -length).op("Equal", held.op("Gather", [-length], axis=1))
+        matches = matches * same.cast(FLOAT).op("Pad", [0, length, 0, 0])
+        scores = scores + matches * gain
+    scores = held.op("Equal", 0).op("Where", OUTSIDE, scores)
     return step.graph.concat([scores, sentinel + SENTINEL], 1).op("LogSoftmax", axis=1)
 
 
