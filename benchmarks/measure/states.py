@@ -67,7 +67,7 @@ def in_onnx(network: Network, sentences: list[list[int]], batches: list[np.ndarr
 
     with tempfile.TemporaryDirectory() as name:
         write_onnx(network.checkpoint, folder := Path(name, "out"), int8=int8)
-        runner, size = Runner(folder), sum(path.stat().st_size for path in folder.glob("*.onnx"))
+        runner, size = Runner(folder), sum(path.stat().st_size for path in folder.iterdir())
     found = []
     for row in sentences:
         state = runner.start()

@@ -3,12 +3,14 @@
 import argparse
 import itertools
 import json
+import re
 from pathlib import Path
 
 from lmtrain.cli.arguments import Commands, add_encoding, add_ensemble, positive
 from lmtrain.config.data import typed
 
 _BATCH = 256
+_WORD = re.compile(r"[\w'\u2019]+")
 
 
 def add_parser(commands: Commands) -> None:
@@ -18,7 +20,9 @@ def add_parser(commands: Commands) -> None:
     parser.add_argument("file", nargs="?", metavar="FILE", help="a context on each line (default: standard input)")
     parser.add_argument("--prompt", type=typed, metavar="TEXT", help="one context, in place of FILE")
     parser.add_argument("-k", "--top-k", type=positive, default=5, help="words for each context (default: 5)")
-    parser.add_argument("--starts-with", type=typed, default="", metavar="TEXT", help="what is typed of the word")
+    parser.add_argument(
+        "--starts-with", type=typed, metavar="TEXT", help="what is typed of the word; gives whole words"
+    )
     parser.add_argument("--exclude", type=typed, action="append", default=[], metavar="WORD", help="may repeat")
     parser.add_argument("--exclude-seen", action="store_true", help="leave out the context's own words, and <eos>")
     add_encoding(parser, "of the contexts (default: utf-8)")
@@ -43,6 +47,7 @@ def run(args: argparse.Namespace) -> None:
         return [
             *args.exclude,
             *vocabulary.tokens(context, vocabulary.encode([context])[0]),
+            *(() if args.starts_with is None else _WORD.findall(context)),
             vocabulary.words[vocabulary.eos],
         ]
 

@@ -6,7 +6,7 @@ costs its word's path, and no step of the encoder.
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache, partial
-from itertools import chain
+from itertools import accumulate, chain, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -27,10 +27,11 @@ _ANY_POLICY = UnknownPolicy("unk")  # for tokens that are known
 class History:
     """`held` is a memory, and the token that it has yet to read or else -1. One attribute, so threads see no half."""
 
-    __slots__ = ("held",)
+    __slots__ = ("held", "offered")
 
     def __init__(self, memory: Memory, token: int = -1) -> None:
         self.held = memory, token
+        self.offered: tuple[Sequence[int], Sequence[float]] = (), ()  # the latest candidates, with their scores
 
     def after(self, token: int) -> "History":
         """Only for a history after which something was scored."""
@@ -89,6 +90,43 @@ class WordScorer:
             return float(log_prob), history.after(token)
         [log_prob], [before], [last] = self.score_words([history], [is_first], [[word]], policy)
         return float(log_prob), before.after(int(last))
+
+    def score_lists(
+        self,
+        histories: Sequence[History],
+        are_first: Sequence[bool],
+        lists: Sequence[Sequence[str]],
+        policy: UnknownPolicy,
+    ) -> list[list[float]]:
+        """The log-probabilities of each history's own words. The history keeps them for `take_words`."""
+        lookups = [each.__getitem__ for each in self._sole_tokens]
+        tokens = [[*map(lookups[is_first], words)] for is_first, words in zip(are_first, lists, strict=True)]
+        counts = [*map(len, tokens)]
+        ids = np.fromiter(chain.from_iterable(tokens), np.int64, sum(counts))
+        spans = [*starmap(slice, pairwise(accumulate(counts, initial=0)))]
+        if not len(ids) or ids.min() < 0:
+            flat = self.score_words(histories, are_first, lists, policy).log_probs.tolist()
+            return [flat[span] for span in spans]
+        flat = self._log_probs(histories, np.arange(len(lists)).repeat(counts), ids).tolist()
+        for history, own, span in zip(histories, tokens, spans, strict=True):
+            history.offered = own, flat[span]
+        return [flat[span] for span in spans]
+
+    def take_words(
+        self, histories: Sequence[History], are_first: Sequence[bool], words: Sequence[str], policy: UnknownPolicy
+    ) -> tuple[list[float], list[History]]:
+        """One word for each history, and the history after it. A word that was just a candidate isn't scored again."""
+        log_probs, after = [], []
+        for history, is_first, word in zip(histories, are_first, words, strict=True):
+            token, (tokens, scores) = self._sole_tokens[is_first][word], history.offered
+            if token not in tokens:
+                break
+            log_probs.append(scores[tokens.index(token)])
+            after.append(history.after(token))
+        else:
+            return log_probs, after
+        found, before, last = self.score_words(histories, are_first, [[word] for word in words], policy)
+        return found.tolist(), [*map(History.after, before, last.tolist())]
 
     def score_words(
         self,

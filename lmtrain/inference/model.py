@@ -1,27 +1,31 @@
 """A trained model in an application: what `lmtrain.load` returns."""
 
-import bisect
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from lmtrain.data.completion import PieceCompleter, TextRules, WordCompleter, before_word, completer
+from lmtrain.data.lexicon import lexicon_of
 from lmtrain.data.rows import encodable
 from lmtrain.data.vocabulary import OUTSIDE
 from lmtrain.inference import Memory, Scorer
-from lmtrain.inference.histories import Hypothesis, Scored, State, WordScorer, hypotheses_of
+from lmtrain.inference.histories import History, Hypothesis, State, WordScorer, hypotheses_of
 from lmtrain.inference.lines import UnknownPolicy, score_lines
 from lmtrain.runtime.errors import InputError
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # an n-gram model scores text without torch
+    import torch
+
     from lmtrain.inference.rescoring.flashlight import FlashlightLM
 
 Words = Iterable[str] | Iterable[Iterable[str]]  # the same for all of a batch, or some for each
+Typed = str | Sequence[str] | None
+
+_WORD_MARKS = " ▁Ġ"
 
 
 class Prediction(NamedTuple):
@@ -59,12 +63,9 @@ class Model:
         hypotheses, words = hypotheses_of(state, self), _listed(words, "words")
         if len(words) != len(hypotheses):
             raise InputError(f"there are {len(words)} words for {len(hypotheses)} hypotheses")
-        log_probs, before, last = self._scored(hypotheses, [[word] for word in words], self._policy(oov, oov_penalty))
-        after = (
-            Hypothesis((*each.words, word) if word else each.words, history.after(token))
-            for each, word, history, token in zip(hypotheses, words, before, last.tolist(), strict=True)
-        )
-        return log_probs.tolist(), State(self, after)
+        log_probs, histories = self._words.take_words(*_places(hypotheses), words, self._policy(oov, oov_penalty))
+        said = [(*each.words, word) if word else each.words for each, word in zip(hypotheses, words, strict=True)]
+        return log_probs, State(self, map(Hypothesis, said, histories))
 
     def candidates(
         self, state: State, words: Words, *, oov: str | None = None, oov_penalty: float = 0.0
@@ -72,8 +73,7 @@ class Model:
         """For each hypothesis, the log-probability of each word. `words` is one list for all, or a list for each."""
         hypotheses = hypotheses_of(state, self)
         lists = _for_each(words, len(hypotheses), "words")
-        flat = self._scored(hypotheses, lists, self._policy(oov, oov_penalty)).log_probs.tolist()
-        return [flat[first:stop] for first, stop in pairwise(accumulate(map(len, lists), initial=0))]
+        return self._words.score_lists(*_places(hypotheses), lists, self._policy(oov, oov_penalty))
 
     def finish(self, state: State) -> list[float]:
         """For each hypothesis, the log-probability that its sentence ends here."""
@@ -88,44 +88,47 @@ class Model:
 
     @overload
     def predict(  # type: ignore[overload-overlap]
-        self, prefix: str = "", k: int = 5, *, starts_with: str = "", exclude: Iterable[str] = ()
+        self, prefix: str = "", k: int = 5, *, starts_with: str | None = None, exclude: Iterable[str] = ()
     ) -> list[Prediction]: ...
 
     @overload
     def predict(
-        self, prefix: Iterable[str] | State, k: int = 5, *, starts_with: str | Sequence[str] = "", exclude: Words = ()
+        self, prefix: Iterable[str] | State, k: int = 5, *, starts_with: Typed = None, exclude: Words = ()
     ) -> list[list[Prediction]]: ...
 
-    @torch.inference_mode()
-    def predict(self, prefix: Any = "", k: int = 5, *, starts_with: Any = "", exclude: Any = ()) -> Any:
-        """The `k` likeliest words after `prefix`, best first. A list of prefixes, or a state, gives a list for each.
+    def predict(self, prefix: Any = "", k: int = 5, *, starts_with: Any = None, exclude: Any = ()) -> Any:
+        """The `k` likeliest tokens after `prefix`, best first. A list of prefixes, or a state, gives a list for each.
 
-        `starts_with` is what has been typed of the word, and `exclude` names words to leave out. In a batch each is
-        either shared, or given for every prefix. Probabilities stay those of the whole vocabulary.
+        `starts_with` is what has been typed of the next word, if only "". With it the results are whole words under any
+        vocabulary. `exclude` names words to leave out. In a batch each is either shared, or given for every prefix.
+        Probabilities stay those of the whole vocabulary.
         """
         if k < 1:
             raise InputError(f"k must be at least 1, not {k}")
         if isinstance(prefix, str):
             return self.predict([prefix], k, starts_with=starts_with, exclude=exclude)[0]
         count = len(prefix := prefix if isinstance(prefix, State) else list(prefix))
-        typed = [starts_with] * count if isinstance(starts_with, str) else list(starts_with)
+        excluded = [self._as_read(words) for words in _for_each(exclude, count, "exclude")]
+        if starts_with is None:
+            return self._best_tokens(self._memories(prefix), k, excluded)
+        typed = list(starts_with) if isinstance(starts_with, Iterable) else [starts_with]
+        typed = [starts_with] * count if isinstance(starts_with, str) else typed
+        if not all(isinstance(start, str) for start in typed):
+            raise InputError(f"starts_with must be a string, or one for each prefix, not {starts_with!r}")
         if len(typed) != count:
             raise InputError(f"starts_with has {len(typed)} entries for {count} prefixes")
-        banned = [self._ids_of(words) for words in _for_each(exclude, count, "exclude")]
         if isinstance(prefix, State):
-            memories = self._words.memories([each.history for each in hypotheses_of(prefix, self)])
+            are_first = _places(hypotheses_of(prefix, self))[1]
         else:
-            memories = self._scorer.read([self._prefix_ids(*each) for each in zip(prefix, typed, strict=True)])
-        most = min(k + max(map(len, banned), default=0), len(self._vocabulary))
-        free = [memory for memory, start in zip(memories, typed, strict=True) if not start]
-        best, found = iter(self._scorer.topk(free, most) if free else ()), []
-        for memory, start, left_out in zip(memories, typed, banned, strict=True):
-            values, ids = self._best_completions(memory, start, most) if start else next(best)
-            kept = [pair for pair in zip(ids.tolist(), values.tolist(), strict=True) if pair[0] not in left_out]
-            found.append([Prediction(self._vocabulary.readable(index), value) for index, value in kept[:k]])
-        return found
+            places = [*map(before_word, prefix)]
+            prefix, are_first = [text for text, _ in places], [is_first for _, is_first in places]
+        return [
+            [*map(Prediction._make, self._completer.complete(memory, encodable(start), k, left_out, is_first))]
+            for memory, start, left_out, is_first in zip(
+                self._memories(prefix), typed, excluded, are_first, strict=True
+            )
+        ]
 
-    @torch.inference_mode()
     def generate(
         self,
         prompt: str = "",
@@ -142,6 +145,8 @@ class Model:
                 "temperature and max_tokens can't be negative, top_p must be in (0, 1] and top_k above 0: got "
                 f"temperature={temperature}, max_tokens={max_tokens}, top_p={top_p}, top_k={top_k}"
             )
+        import torch
+
         generator = torch.Generator(self._scorer.device)
         generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
         [memory], ids = self._scorer.read([self._prefix_ids(prompt)]), list[int]()
@@ -155,12 +160,8 @@ class Model:
     def _policy(self, oov: str | None, penalty: float) -> UnknownPolicy:
         return UnknownPolicy(self._scorer.oov if oov is None else oov, penalty)
 
-    def _scored(self, hypotheses: Sequence[Hypothesis], lists: list[list[str]], policy: UnknownPolicy) -> Scored:
-        histories, are_first = [each.history for each in hypotheses], [not each.words for each in hypotheses]
-        return self._words.score_words(histories, are_first, lists, policy)
-
     def _choose(
-        self, memory: Memory, temperature: float, top_k: int | None, top_p: float, generator: torch.Generator
+        self, memory: Memory, temperature: float, top_k: int | None, top_p: float, generator: "torch.Generator"
     ) -> int:
         if temperature == 1 and top_k is None and top_p == 1:
             return self._scorer.sample(memory, generator)
@@ -171,45 +172,84 @@ class Model:
         if temperature == 0:
             return int(ids)
         probs = ((values - values[0]).double() / temperature).softmax(0)
-        nucleus = probs[: int(torch.searchsorted(probs.cumsum(0), top_p)) + 1]
-        return int(ids[torch.multinomial(nucleus, 1, generator=generator)])
+        nucleus = probs[: int((probs.cumsum(0) < top_p).sum()) + 1]
+        return int(ids[nucleus.multinomial(1, generator=generator)])
 
-    def _prefix_ids(self, prefix: str, typed: str = "") -> list[int]:
-        if typed and self._vocabulary.tokenizer_json:  # the word's piece holds the space before it
-            prefix = prefix.removesuffix(" ")
-        eos, unk = self._vocabulary.eos, self._vocabulary.unk or 0
-        rows = self._vocabulary.encode(prefix.split("\n"))
+    def _memories(self, prefixes: list[str] | State) -> list[Memory]:
+        if isinstance(prefixes, State):
+            return self._words.memories([each.history for each in hypotheses_of(prefixes, self)])
+        return self._scorer.read([*map(self._prefix_ids, prefixes)])
+
+    def _prefix_ids(self, prefix: str) -> list[int]:
+        rows = [*map(self._known, self._vocabulary.encode(prefix.split("\n")))]
         rows = rows if self._scorer.spans_lines else rows[-1:]
-        return [unk if index == OUTSIDE else index for row in rows for index in (eos, *row)]
+        return [index for row in rows for index in (self._vocabulary.eos, *row)]
 
-    def _best_completions(self, memory: Memory, typed: str, k: int) -> tuple[Tensor, Tensor]:
-        ids = torch.from_numpy(self._spelled(typed, whole=False)).to(self._scorer.device)
-        if not len(ids):
-            return ids, ids
-        values, places = self._scorer.log_probs_of(memory, ids).topk(min(k, len(ids)))
-        return values, ids[places]
+    def _known(self, ids: list[int]) -> list[int]:
+        unk = self._vocabulary.unk or 0
+        return [unk if index == OUTSIDE else index for index in ids]
 
-    def _ids_of(self, words: list[str]) -> set[int]:
+    def _as_read(self, words: list[str]) -> set[str]:
+        """As given, and as the model normalises them."""
+        return {*words, *self._vocabulary.splitting.normalized([*map(encodable, words)])}
+
+    def _best_tokens(self, memories: list[Memory], k: int, excluded: list[set[str]]) -> list[list[Prediction]]:
+        banned, found = [*map(self._ids_of, excluded)], []
+        most = min(k + max(map(len, banned), default=0), len(self._vocabulary))
+        for (values, ids), left_out in zip(self._scorer.topk(memories, most), banned, strict=True):
+            kept = [pair for pair in zip(ids.tolist(), values.tolist(), strict=True) if pair[0] not in left_out]
+            found.append([Prediction(self._vocabulary.readable(index), value) for index, value in kept[:k]])
+        return found
+
+    def _ids_of(self, words: set[str]) -> set[int]:
         """With subwords, a word names its piece both with and without the space before it."""
         if self._vocabulary.tokenizer_json:
-            return {index for word in words for index in self._spelled(word.lstrip(" ▁Ġ"), whole=True).tolist()}
-        ids, normalized = self._vocabulary.ids, self._vocabulary.splitting.normalized([*map(encodable, words)])
-        return {ids[word] for word in (*words, *normalized) if word in ids}
-
-    def _spelled(self, typed: str, *, whole: bool) -> np.ndarray:
-        """The ids that are spelled as `typed`, or that start so."""
-        (spellings, ids), [typed] = self._alphabet, self._vocabulary.splitting.normalized([encodable(typed)])
-        first = bisect.bisect_left(spellings, typed)
-        stop = bisect.bisect_right(spellings, typed, first, key=lambda word: word if whole else word[: len(typed)])
-        return ids[first:stop]
+            return {index for word in words for index in self._pieces.get(word.lstrip(_WORD_MARKS), ())}
+        return {self._vocabulary.ids[word] for word in words if word in self._vocabulary.ids}
 
     @cached_property
-    def _alphabet(self) -> tuple[list[str], np.ndarray]:
-        """(spellings in order, their ids). A tokenizer's pieces are spelled without their word-start mark."""
-        marks = " ▁Ġ" if self._vocabulary.tokenizer_json else ""
-        words = map(self._vocabulary.readable, range(len(self._vocabulary)))
-        entries = sorted((word.lstrip(marks), index) for index, word in enumerate(words))
-        return [word for word, _ in entries], np.array([index for _, index in entries])
+    def _pieces(self) -> dict[str, list[int]]:
+        pieces = defaultdict(list)
+        for index in range(len(self._vocabulary)):
+            pieces[self._vocabulary.readable(index).lstrip(_WORD_MARKS)].append(index)
+        return pieces
+
+    @cached_property
+    def _completer(self) -> WordCompleter | PieceCompleter:
+        vocabulary, splitting = self._vocabulary, self._vocabulary.splitting
+        text = TextRules(
+            normalize=lambda text: splitting.normalized([text])[0],
+            split=splitting.tokens,
+            encode=lambda text: self._known(vocabulary.encode([text])[0]),
+        )
+        return completer(lexicon_of(vocabulary), _Predictor(self._scorer), text)
+
+
+class _Predictor:
+    """A scorer, as completing a word uses it."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer = scorer
+
+    def after(self, state: Memory, token: int) -> Memory:
+        return self._scorer.advance([state], np.array([token]))[0]
+
+    def distribution(self, state: Memory) -> np.ndarray:
+        return self._scorer.distribution(state).cpu().numpy()
+
+    def best(self, state: Memory, k: int, among: np.ndarray | None) -> tuple[list[float], list[int]]:
+        import torch
+
+        if among is None:
+            [(values, ids)] = self._scorer.topk([state], k)
+            return values.tolist(), ids.tolist()
+        values, places = self._scorer.log_probs_of(state, torch.from_numpy(among).to(self._scorer.device)).topk(k)
+        return values.tolist(), among[places.tolist()].tolist()
+
+
+def _places(hypotheses: Sequence[Hypothesis]) -> tuple[list[History], list[bool]]:
+    """Their histories, and whether each is yet to get its first word."""
+    return [each.history for each in hypotheses], [not each.words for each in hypotheses]
 
 
 def _listed(words: Iterable[Any], name: str) -> list[Any]:
@@ -222,6 +262,8 @@ def _for_each(words: Words, count: int, name: str) -> list[list[str]]:
     listed = _listed(words, name)
     if all(isinstance(word, str) for word in listed):
         return [listed] * count
+    if len(listed) == count and set(map(type, listed)) == {list}:  # the usual batch needs no copy
+        return listed
     if len(listed) != count or not all(isinstance(own, Iterable) for own in listed):
         raise InputError(f"{name} must be a list of strings, or one such list for each of the {count} in the batch")
     return [_listed(own, name) for own in listed]

@@ -68,7 +68,7 @@ class Network(Scorer):
     @torch.inference_mode()
     def read(self, rows: Sequence[Sequence[int]]) -> list[Memory]:
         found: list[Memory] = [None] * len(rows)
-        for length, places in _grouped(map(len, rows)).items():
+        for length, places in _grouped([*map(len, rows)]).items():
             for first in range(0, len(places), size := max(1, _READ_TOKENS // length)):
                 batch = places[first : first + size]
                 ids = torch.tensor([rows[place] for place in batch], device=self.device)
@@ -83,7 +83,7 @@ class Network(Scorer):
     @torch.inference_mode()
     def advance(self, memories: Sequence[Memory], ids: np.ndarray) -> list[Memory]:
         found: list[Memory] = [None] * len(memories)
-        for places in _grouped(block.shape for block, _ in memories).values():
+        for places in _grouped([block.shape for block, _ in memories]).values():
             group = [memories[place] for place in places]
             context, *state = self._gather(group, lambda block: (block.positions.context, *block.state))
             block = self._step(self._tensor(ids[places])[:, None], context, tuple(state))
@@ -96,19 +96,23 @@ class Network(Scorer):
     def next_log_probs(self, memories: Sequence[Memory], owner: np.ndarray, ids: np.ndarray) -> np.ndarray:
         return self._positions(memories).pair_log_probs(self._tensor(owner), self._tensor(ids)).cpu().numpy()
 
+    @torch.inference_mode()
     @true_float32_if_needed()
     def distribution(self, memory: Memory) -> Tensor:
         return self._positions([memory]).log_probs()[0]
 
+    @torch.inference_mode()
     @true_float32_if_needed()
     def log_probs_of(self, memory: Memory, ids: Tensor) -> Tensor:
         return self._positions([memory]).log_probs_of(ids)
 
+    @torch.inference_mode()
     @true_float32_if_needed()
     def topk(self, memories: Sequence[Memory], k: int) -> Iterable[tuple[Tensor, Tensor]]:
         batches = (memories[first : first + _TOPK_ROWS] for first in range(0, len(memories), _TOPK_ROWS))
         return [best for batch in batches for best in zip(*self._positions(batch).topk(k), strict=True)]
 
+    @torch.inference_mode()
     @true_float32_if_needed()
     def sample(self, memory: Memory, generator: torch.Generator) -> int:
         return int(self._positions([memory]).sample(generator))
@@ -126,7 +130,7 @@ class Network(Scorer):
         if len(memories) == 1:
             [(block, row)] = memories
             return parts(block) if len(block.positions) == 1 else [part[row : row + 1] for part in parts(block)]
-        groups, taken = list(_grouped(id(block) for block, _ in memories).values()), []
+        groups, taken = list(_grouped([id(block) for block, _ in memories]).values()), []
         for places in groups:
             block, rows = memories[places[0]][0], [memories[place][1] for place in places]
             if rows == list(range(rows[0], rows[0] + len(rows))):
@@ -143,7 +147,9 @@ class Network(Scorer):
         return torch.from_numpy(array).to(self.device)
 
 
-def _grouped(keys: Iterable[Any]) -> dict[Any, list[int]]:
+def _grouped(keys: list[Any]) -> dict[Any, list[int]]:
+    if keys and keys.count(keys[0]) == len(keys):
+        return {keys[0]: list(range(len(keys)))}
     places = defaultdict(list)
     for place, key in enumerate(keys):
         places[key].append(place)

@@ -4,13 +4,14 @@ import os
 import pkgutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 import torch
-from toy import random_model
+from toy import random_model, started
 
 import lmtrain
 from lmtrain.config.components import ENCODERS, HEADS, INPUTS
@@ -23,6 +24,7 @@ from lmtrain.runtime.errors import InputError
 from lmtrain.storage import onnx as folder
 from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.storage.export import write_export
+from lmtrain.storage.onnx import graph
 from lmtrain.storage.onnx.runner import Reader, Runner
 from lmtrain.storage.onnx.scores import HEAD_FORMS
 from lmtrain.storage.onnx.step import ENCODER_FORMS, INPUT_FORMS
@@ -36,6 +38,7 @@ CASES = {
         "head.tree=learned_classes",
         "head.maxent_order=4",
         "head.copy_window=5",
+        "head.copy_matches=3",
         "encoder.skip=true",
     ],
     "one-node": ["head.tree=balanced", "head.arity=50", "encoder.name=gru", "encoder.layers=2"],
@@ -84,16 +87,37 @@ def test_every_step_gives_the_models_distribution(case, int8):
         few = ids[:, time + 1, None].numpy()
         np.testing.assert_allclose(runner.candidates(state, few), np.take_along_axis(found, few, 1), atol=1e-5)
         state = runner.advance(state, ids[:, time + 1])
+    if not int8:
+        assert_same_search(model, runner)
 
 
-def test_weights_past_protobufs_limit_go_beside_the_graph(monkeypatch):
-    keys = ["head.name=softmax"]
-    expected = exported(keys)[1].score([5, 6])
-    Path("out").rename("small")
-    monkeypatch.setattr(folder, "_LARGEST_FILE", 0)
-    torch.manual_seed(0)
-    assert exported(keys)[1].score([5, 6]) == pytest.approx(expected)
-    assert Path("out/step.data").exists() and Path("out/scores.data").exists()
+def assert_same_search(model, runner):
+    """Also with a word that only copying makes likely, and among a few words."""
+    ids, state = torch.tensor([[3, 7, 49, 7, 49, 7]]), runner.start()
+    for word in ids[0, 1:].tolist():
+        state = runner.after(state, word)
+    context = torch.nn.functional.pad(ids, (model.context_size - 1, 0), value=3).unfold(1, model.context_size, 1)
+    expected = model.read(ids, context)[0].last().log_probs()[0].detach()
+    np.testing.assert_allclose(runner.distribution(state), expected, atol=1e-4)
+    np.testing.assert_allclose(runner.candidates(state, [range(len(expected))])[0], expected, atol=1e-4)
+    for k, among in ((1, None), (10, None), (3, np.arange(5, 50, 4))):
+        values, words = runner.best(state, k, among)
+        np.testing.assert_allclose(values, expected[... if among is None else among].topk(k).values, atol=1e-4)
+        np.testing.assert_allclose(values, expected[words], atol=1e-4)
+
+
+def test_large_weights_are_stored_once_beside_the_graphs(monkeypatch):
+    keys = ["head.name=softmax", "encoder.dim=400"]
+    monkeypatch.setattr(graph, "_LARGEST_INLINE", 50 * 400 * 4 - 1)
+    assert_same_search(*exported(keys))
+    assert Path("out/scores.onnx").stat().st_size < 50 * 400 * 4
+
+
+def test_a_grown_tree_is_exported():
+    model, source, _ = started(CASES["recipe"], 40)
+    model, grown, _ = started(CASES["recipe"], 60, source, seed=1)
+    folder.write_onnx(replace(grown, run=replace(grown.run, vocabulary=replace(grown.vocabulary, eos=3))), Path("out"))
+    assert_same_search(model, Runner("out"))
 
 
 def checkpoint_with(vocabulary):
@@ -114,7 +138,8 @@ def test_the_export_scores_lines_with_neither_torch_nor_lmtrain(cli):
     assert found == pytest.approx(expected, abs=1e-4)
     assert found[0] == found[1] == found[2]
     assert json.loads(Path("out/model.json").read_text())["version"] == 2
-    assert sorted(os.listdir("out")) == ["model.json", "runner.py", "scores.onnx", "step.onnx", "tokenizer.json"]
+    graphs = {"head.onnx", "scores.onnx", "step.onnx"}
+    assert set(os.listdir("out")) == {*graphs, "model.json", "runner.py", "tokenizer.json", "words.json"}
 
 
 WORDS = ["a", "b", "A", "é", ",", " ", "<", ">", "s", "unk", "φως", "10\u00a0000"]

@@ -1,29 +1,31 @@
 """The folder that `lmtrain export --format onnx` writes."""
 
 import json
+import re
 from collections.abc import Collection
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from lmtrain.config.schema import Architecture
+from lmtrain.data.lexicon import lexicon_of
 from lmtrain.data.rows import MARKERS
 from lmtrain.data.subwords import in_older_format
 from lmtrain.data.vocabulary import Vocabulary
 from lmtrain.model import LanguageModel
-from lmtrain.runtime.errors import InputError, require_extra
+from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import format_header
 from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.storage.export import new_folder, tokenizer_json
-from lmtrain.storage.onnx.graph import INT, Graph
-from lmtrain.storage.onnx.scores import HEAD_FORMS, scores_graph
+from lmtrain.storage.onnx.graph import INT, Weights
+from lmtrain.storage.onnx.scores import HEAD_FORMS, head_graph, scores_graph, searched_tree
 from lmtrain.storage.onnx.step import ENCODER_FORMS, INPUT_FORMS, Step
 
 _VERSION = 2
-_LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
 
 
 @torch.no_grad()
@@ -34,19 +36,31 @@ def write_onnx(checkpoint: Checkpoint, folder: Path, *, int8: bool = False) -> N
         _require_forms(model, checkpoint.config.architecture)
         if not model.is_causal:
             raise InputError(f"{checkpoint.path} reads both sides of a word, so it can't go word by word")
-        step = Step(model, int8)
-        _save(step.graph, partial / "step.onnx")
-        _save(scores_graph(model, vocabulary.eos, step.for_scores, int8), partial / "scores.onnx")
+        weights = Weights(partial / "weights.data", int8)
+        step = Step(model, weights)
+        step.graph.save("step")
+        scores_graph(model, vocabulary.eos, step.for_scores, weights).save("scores")
+        head_graph(model, vocabulary.eos, step.for_scores, weights).save("head")
+        if (tree := searched_tree(model.head)) is not None:
+            np.save(partial / "tree.npy", np.stack([tree.parent, tree.layout.slot]))
         state = {
             name: {"dtype": "int64" if kind == INT else "float32", "shape": [0 if n == "time" else n for n in shape]}
             for name, (kind, shape) in step.state.items()
         }
-        facts = {"words": len(vocabulary), "eos": vocabulary.eos, "unk": vocabulary.unk, "int8": int8, "start": state}
-        facts["text"] = _reading(vocabulary)
+        facts: dict[str, Any] = {
+            "words": len(vocabulary),
+            "eos": vocabulary.eos,
+            "unk": vocabulary.unk,
+            "int8": int8,
+            "start": state,
+        }
+        facts["has_tree"] = tree is not None
+        facts["text"] = _reading(vocabulary) | {"spans_lines": checkpoint.config.data.mode != "sentences"}
         texts = {
             "model.json": json.dumps(format_header("onnx", _VERSION) | facts, indent=2),
             "tokenizer.json": _plain_tokenizer(vocabulary),
-            "runner.py": files(__package__).joinpath("runner.py").read_text(encoding="utf-8"),
+            "words.json": json.dumps(lexicon_of(vocabulary)._asdict()),
+            "runner.py": _runner_source(),
         }
         for name, text in texts.items():
             (partial / name).write_text(text, encoding="utf-8")
@@ -85,6 +99,8 @@ def _reading(vocabulary: Vocabulary) -> dict[str, Any]:
     }
 
 
-def _save(graph: Graph, path: Path) -> None:
-    onnx, is_large = require_extra("onnx", "onnx", "--format onnx"), graph.bytes > _LARGEST_FILE
-    onnx.save(graph.model(path.stem), path, save_as_external_data=is_large, location=f"{path.stem}.data")
+def _runner_source() -> str:
+    """The search for whole words takes the place of its import, so that the runner is one file."""
+    runner = files(__package__).joinpath("runner.py").read_text(encoding="utf-8")
+    search = files("lmtrain.data").joinpath("completion.py").read_text(encoding="utf-8")
+    return re.sub(r"^from lmtrain\.data\.completion import .*\n", lambda _: search, runner, flags=re.MULTILINE)

@@ -1,7 +1,9 @@
 """Writing an ONNX graph as expressions, with weights in float32 or int8."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ Shape = Sequence[int | str]
 FLOAT, INT = 1, 7  # ONNX's numbers for float32 and int64
 TO_THE_END = 2**62
 _OPSET, _IR_VERSION = 18, 8
+_LARGEST_INLINE = 1 << 20  # bytes
+_ALIGNMENT = 1 << 16  # at which every system can map a file
 
 
 @dataclass(frozen=True)
@@ -56,14 +60,32 @@ class Value:
         return self.op("Shape", start=axis, end=axis + 1)
 
 
-class Graph:
-    """With `int8`, each row of a matrix is stored as bytes and one scale. Arithmetic stays in float32."""
+class Weights:
+    """The file of large arrays that an export's graphs share. A runtime maps it, and loads only the rows it reads."""
 
-    def __init__(self, int8: bool) -> None:
-        self._onnx, self._int8 = require_extra("onnx", "onnx", "--format onnx"), int8
+    def __init__(self, path: Path, int8: bool) -> None:
+        self.path, self.int8 = path, int8
+        self._offsets: dict[bytes, int] = {}
+
+    def place(self, array: np.ndarray) -> dict[str, Any]:
+        """Stores the array unless it is there already. Returns ONNX's record of where it is."""
+        content = np.ascontiguousarray(array).data
+        if (key := hashlib.sha256(content).digest()) not in self._offsets:
+            with self.path.open("ab") as file:
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                self._offsets[key] = file.tell()
+                file.write(content)
+        return {"location": self.path.name, "offset": self._offsets[key], "length": array.nbytes}
+
+
+class Graph:
+    """With `weights.int8`, each row of a matrix is stored as bytes and one scale. Arithmetic stays in float32."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._onnx = require_extra("onnx", "onnx", "--format onnx")
+        self._weights, self._int8 = weights, weights.int8
         self._nodes, self._constants, self._inputs, self._outputs = (list[Any]() for _ in range(4))
         self._tables: dict[int, tuple[Value, ...]] = {}
-        self.bytes = 0
 
     def input(self, name: str, kind: int, shape: Shape) -> Value:
         self._inputs.append(self._onnx.helper.make_tensor_value_info(name, kind, shape))
@@ -76,9 +98,15 @@ class Graph:
     def constant(self, value: Any) -> Value:
         if isinstance(value, Value):
             return value
-        array = _array(value)
-        self._constants.append(self._onnx.numpy_helper.from_array(array, name := f"c{len(self._constants)}"))
-        self.bytes += array.nbytes
+        array, name = _array(value), f"c{len(self._constants)}"
+        if array.nbytes <= _LARGEST_INLINE:
+            tensor = self._onnx.numpy_helper.from_array(array, name)
+        else:
+            kind, proto = self._onnx.helper.np_dtype_to_tensor_dtype(array.dtype), self._onnx.TensorProto
+            tensor = proto(name=name, dims=array.shape, data_type=kind, data_location=proto.EXTERNAL)
+            for key, entry in self._weights.place(array).items():
+                tensor.external_data.add(key=key, value=str(entry))
+        self._constants.append(tensor)
         return Value(self, name)
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> Value:
@@ -120,11 +148,13 @@ class Graph:
             product = x @ weight.T
         return product if bias is None else product + bias
 
-    def model(self, name: str) -> Any:
+    def save(self, name: str) -> None:
+        """Beside the weights."""
         helper = self._onnx.helper
         graph = helper.make_graph(self._nodes, name, self._inputs, self._outputs, self._constants)
         opsets = [helper.make_opsetid("", _OPSET)]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="lmtrain")
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="lmtrain")
+        self._weights.path.with_name(f"{name}.onnx").write_bytes(model.SerializeToString())
 
 
 def _array(value: Any) -> np.ndarray:

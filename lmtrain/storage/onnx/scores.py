@@ -1,4 +1,4 @@
-"""The graph from a state and candidates [batch, K] to their exact log-probabilities."""
+"""The graphs that read a state: for the exact log-probabilities of candidates, and for a search of the best words."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,23 +6,24 @@ from typing import Any
 import numpy as np
 
 from lmtrain.heads.adaptive import AdaptiveSoftmax
+from lmtrain.heads.base import Head
 from lmtrain.heads.hsm import HierarchicalSoftmax
 from lmtrain.heads.softmax import FlatHead
 from lmtrain.model import LanguageModel
 from lmtrain.runtime.errors import InputError
-from lmtrain.storage.onnx.graph import FLOAT, INT, Graph, Value
+from lmtrain.stats.trees import Tree
+from lmtrain.storage.onnx.graph import FLOAT, INT, Graph, Value, Weights
 from lmtrain.storage.onnx.step import OUTSIDE, Part, hashes
 
 _DEEPEST_TREE = 256
 
 
-def scores_graph(model: LanguageModel, eos: int, parts: dict[str, Part], int8: bool) -> Graph:
-    graph = Graph(int8)
+def scores_graph(model: LanguageModel, eos: int, parts: dict[str, Part], weights: Weights) -> Graph:
+    graph = Graph(weights)
     given = {name: graph.input(name, kind, ["batch", *shape]) for name, (kind, shape) in parts.items()}
     ids = graph.input("candidates", INT, ["batch", "candidates"])
     history = given["history"]
-    context = history.op("Equal", 0).op("Where", eos + 1, history)  # a head sees <eos> before the text
-    scores = HEAD_FORMS[model.head.onnx_form or ""](model.head, given["hidden"], ids, context)
+    scores = HEAD_FORMS[model.head.onnx_form or ""](model.head, given["hidden"], ids, _context(history, eos))
     if model.pointer:
         attention = given["attention"]
         holds = history.cut(1, -model.pointer.size).unsqueeze(1).op("Equal", (ids + 1).unsqueeze(2))
@@ -33,13 +34,40 @@ def scores_graph(model: LanguageModel, eos: int, parts: dict[str, Part], int8: b
     return graph
 
 
+def head_graph(model: LanguageModel, eos: int, parts: dict[str, Part], weights: Weights) -> Graph:
+    """The head without copying, for one state: the logits of some of a tree's `rows`, or else all log-probabilities."""
+    graph, head = Graph(weights), model.head
+    hidden, history = (graph.input(name, parts[name].kind, [1, *parts[name].shape]) for name in ("hidden", "history"))
+    context = _context(history, eos)
+    if searched_tree(head) is None:
+        ids = graph.range(0, graph.constant([head.vocab_size])).unsqueeze(0)
+        log_probs = HEAD_FORMS[head.onnx_form or ""](head, hidden, ids, context)
+        graph.output("log_probs", log_probs.op("Squeeze", [0]), FLOAT, [head.vocab_size])
+        return graph
+    rows, nodes = graph.input("rows", INT, ["rows"]), head.get_submodule("nodes")
+    products = graph.rows(nodes.get_parameter("weight"), rows) @ hidden.op("Squeeze", [0])
+    logits = products + graph.op("Gather", nodes.bias, rows)
+    graph.output("logits", _Features(head, context).of_pairs(logits, [0], rows), FLOAT, ["rows"])
+    return graph
+
+
+def searched_tree(head: Head) -> Tree | None:
+    return head.word_tree() if HEAD_FORMS[head.onnx_form or ""] is _hsm else None
+
+
+def _context(history: Value, eos: int) -> Value:
+    """A head sees <eos> before the text."""
+    return history.op("Equal", 0).op("Where", eos + 1, history)
+
+
 class _Features:
     """The max-ent terms of a head's logits."""
 
     def __init__(self, head: Any, context: Value) -> None:
         self._weight = None if head.maxent is None else head.maxent.weight
         if self._weight is not None:
-            self._bases = hashes(context, head.scoring_context).op("Mod", self._weight.numel() - head.units + 1)
+            self._bases = hashes(context, head.scoring_context).op("Mod", self._weight.numel() - head.reach + 1)
+            self._moved = head.row_units
 
     def of_first(self, logits: Value, count: int) -> Value:
         """For [batch, count] logits of the first units."""
@@ -48,9 +76,10 @@ class _Features:
         places = self._bases.unsqueeze(2) + logits.graph.range(0, logits.graph.constant([int(count)]))
         return logits + logits.graph.elements(self._weight, places).sum(1)
 
-    def of_pairs(self, logits: Value, states: Value, units: Value) -> Value:
+    def of_pairs(self, logits: Value, states: Value | list[int], units: Value) -> Value:
         if self._weight is None:
             return logits
+        units = units if self._moved is None else units.graph.lookup(self._moved, units)
         places = self._bases.op("Gather", states) + units.unsqueeze(1)
         return logits + logits.graph.elements(self._weight, places).sum(1)
 
