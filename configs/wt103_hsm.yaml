@@ -18,7 +18,8 @@ encoder:
 head:
   name: hsm
   tree: learned_classes
-  copy_window: 512
+  copy_window: 1024
+  copy_matches: 3
 optim:
   lr: 2e-3
   ngram_lr: 2e-3

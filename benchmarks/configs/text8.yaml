@@ -1,4 +1,4 @@
-# The default recipe on text8, with the published vocabulary of 44,371 words. It has not been tuned on this text.
+# The default recipe on text8, with the published vocabulary of 44,371 words.
 extends: text
 data:
   train: ${oc.env:LMTRAIN_DATA,data}/text8/train.txt.gz

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.race import report
 from benchmarks.race.entries import RACES, Entry
-from benchmarks.race.runners import Result, run_faster_rnnlm, run_lmtrain
+from benchmarks.race.runners import Result, reference_seconds, run_faster_rnnlm, run_lmtrain
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError, TrainingError
 from lmtrain.runtime.files import write_text
@@ -26,13 +26,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(entry: Entry, seed: int, args: argparse.Namespace) -> Result:
-    """Only the first seed is confirmed on the test text."""
+def _run(entry: Entry, seed: int, test: bool, args: argparse.Namespace) -> Result:
     with tempfile.TemporaryDirectory(dir=args.out) as name:
-        given, test = (entry.keys.split(), seed, Path(name).resolve()), seed == 0
+        given = entry.keys.split(), seed, Path(name).resolve()
         if entry.needs == "faster_rnnlm":
             return run_faster_rnnlm(*given, test=test, program=args.faster_rnnlm.resolve())
-        return run_lmtrain(*given, test=test, checkout=args.release if entry.needs else None)
+        checkout = args.release if entry.needs else None
+        return run_lmtrain(*given, test=test, checkout=checkout, mixes_ngram=entry.mixes_ngram)
 
 
 def _can_run(name: str, entry: Entry, args: argparse.Namespace) -> bool:
@@ -52,7 +52,7 @@ def _results(race: str, args: argparse.Namespace) -> dict[str, list[Result]]:
     waiting = [name for name, each in entries.items() if len(done[name]) < args.seeds and _can_run(name, each, args)]
     for seed, name in product(range(args.seeds), waiting):
         if len(done[name]) == seed:
-            result = _run(entries[name], seed, args)
+            result = _run(entries[name], seed, seed == 0 or bool(RACES[race].published), args)
             say(f"{race}, {name}, seed {seed}: {result.ppl:.2f} in {result.seconds:.0f} s")
             done[name].append(asdict(result))
             write_text(path, json.dumps({keys: seeds for keys, seeds in stored.items() if seeds}))
@@ -69,8 +69,12 @@ def main(argv: list[str] | None = None) -> None:
     except (InputError, TrainingError, OSError) as error:
         parser.error(str(error))
     write_text(args.out / "table.md", report.table(results) + "\n")
-    if results:
-        report.plot(results, args.out / "time.svg")
+    published = {race: entries for race, entries in results.items() if RACES[race].published}
+    for race, entries in published.items():
+        report.plot_against_published(RACES[race], entries, args.out / f"{race}.svg")
+        say(f"the reference job takes {reference_seconds():.1f} s")
+    if others := {race: entries for race, entries in results.items() if race not in published}:
+        report.plot(others, args.out / "time.svg")
     print(report.table(results))
 
 

@@ -7,11 +7,13 @@ class Entry(NamedTuple):
     keys: str  # the name of a config in benchmarks/configs, then its overrides or the peer's flags
     is_peer: bool = False
     needs: str | None = None  # the argument that says where the peer is
+    mixes_ngram: bool = False  # a 5-gram is estimated and mixed in, on the clock
 
 
 class Race(NamedTuple):
     title: str
     entries: dict[str, Entry]
+    published: tuple[tuple[str, float], ...] = ()  # test perplexities. Every seed is then scored on the test text
 
 
 _RNNLM = "gcide_hsm -bptt 32 -bptt-skip 8 -hidden 64 -direct 200 -direct-order 4"
@@ -19,6 +21,15 @@ _HEAD_ALONE = "gcide_hsm trainer.precision=32 encoder.dim=128 optim.lr=0.012 tra
 _ADAPTIVE = "head.name=torch_adaptive head.shrink=2 head.cutoffs=[300,2000,10000,40000]"
 
 RACES = {
+    "text8": Race(
+        "text8 at 44,371 words, from 75% of the training text, on a CPU",
+        {
+            "text8_sprint": Entry("text8_sprint"),
+            "text8_pass": Entry("text8_pass"),
+            "text8_hour, with a 5-gram": Entry("text8_hour", mixes_ngram=True),
+        },
+        (("LSTM-512, full softmax", 144), ("LSTM-1024", 121.8), ("LSTM-1024 with a cache", 99.9)),
+    ),
     "continuous": Race(
         "Whole recipes on GCIDE as running text",
         {

@@ -1,5 +1,6 @@
 """The races' table and plot."""
 
+import math
 import statistics
 from itertools import cycle
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.race.entries import RACES
+from benchmarks.race.entries import RACES, Race
 from benchmarks.race.runners import Result
 from lmtrain.cli.compare.report import FORMATS
 
@@ -20,12 +21,13 @@ def _mean(values: list[float], digits: int) -> str:
 
 
 def table(results: Results) -> str:
-    rows = [["Race", "Entry", "Seeds", "Validation", "Test", "Seconds"]]
+    rows = [["Race", "Entry", "Seeds", "Validation", "Test", "Seconds", "Size"]]
     for race, entries in results.items():
         for name, seeds in entries.items():
-            test = "" if seeds[0].test_ppl is None else f"{seeds[0].test_ppl:.2f}"
+            tested = [each.test_ppl for each in seeds if each.test_ppl is not None]
+            test = _mean(tested, 2) if tested else ""
             valid, seconds = _mean([each.ppl for each in seeds], 2), _mean([each.seconds for each in seeds], 0)
-            rows.append([race, name, str(len(seeds)), valid, test, seconds])
+            rows.append([race, name, str(len(seeds)), valid, test, seconds, seeds[0].size])
     return FORMATS["markdown"](rows, 2)
 
 
@@ -47,5 +49,29 @@ def plot(results: Results, path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
         axes.legend(fontsize=8, frameon=False)
+    _save(figure, path)
+
+
+def plot_against_published(race: Race, entries: dict[str, list[Result]], path: Path) -> None:
+    """A point for each whole run, and a line for each published result."""
+    figure = Figure(figsize=(7, 3.4), layout="constrained")
+    axes = figure.add_subplot(xscale="log", xlabel="seconds from raw text", ylabel="test perplexity")
+    for name, perplexity in race.published:
+        axes.axhline(perplexity, color="0.45", linestyle="--", linewidth=1)
+        label = f"published: {name}, {perplexity:g}"
+        axes.text(0.01, perplexity, label, transform=axes.get_yaxis_transform(), color="0.35", va="bottom", size=9)
+    for name, seeds in entries.items():
+        points = [(each.seconds, each.test_ppl or math.nan) for each in seeds]
+        axes.plot(*zip(*points, strict=True), "o", color="C0")
+        axes.annotate(name, points[0], (0, -15), textcoords="offset points", color="C0", ha="center", size=9)
+    axes.set_title(race.title, loc="left", fontsize=11)
+    axes.set_xticks([30, 90, 300, 1000, 3600], ["30", "90", "300", "1,000", "3,600"])
+    axes.set_xlim(8, 9000)
+    axes.margins(y=0.15)
+    axes.spines[["top", "right"]].set_visible(False)
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "lmtrain"}):  # a small file that repeats
         figure.savefig(path, metadata={"Date": None, "Creator": None})

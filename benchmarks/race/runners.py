@@ -11,10 +11,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from benchmarks import config_path
 from lmtrain.config.loader import load_config
 from lmtrain.runtime.errors import TrainingError
 from lmtrain.runtime.files import open_bytes
+from lmtrain.storage.folders import open_model
 
 Curve = list[tuple[float, float]]  # (seconds since the command started, validation perplexity)
 
@@ -27,6 +30,7 @@ class Result:
     curve: Curve
     seconds: float  # until the process ended, so with saving
     test_ppl: float | None
+    size: str = ""  # its parameters, and its bytes on disk
 
     @property
     def ppl(self) -> float:
@@ -49,7 +53,9 @@ def _lmtrain_perplexity(line: str) -> float | None:
     return float(found[1].replace(",", "")) if found else None
 
 
-def run_lmtrain(keys: Sequence[str], seed: int, folder: Path, *, test: bool, checkout: Path | None = None) -> Result:
+def run_lmtrain(
+    keys: Sequence[str], seed: int, folder: Path, *, test: bool, checkout: Path | None = None, mixes_ngram: bool = False
+) -> Result:
     """`keys` start with the config's name. With a `checkout`, that release runs in place of this one."""
     program = [sys.executable, *(["-m", "lmtrain"] if checkout else ["-c", _WITH_PEER])]
     cwd, run = checkout or Path(__file__).parents[2], folder / "run"  # Python looks for lmtrain there first
@@ -59,10 +65,35 @@ def run_lmtrain(keys: Sequence[str], seed: int, folder: Path, *, test: bool, che
     data = load_config(config_path(name), [key for key in overrides if key.startswith("data.")]).data
     places += [f"data.{split}={json.dumps(getattr(data, split))}" for split in ("train", "valid", "test")]
     curve, seconds = _timed([*program, "fit", "--config", config, *overrides, *places], cwd, _lmtrain_perplexity)
-    if not test:
-        return Result(curve, seconds, None)
-    scored = subprocess.check_output([*program, "eval", run / "best.ckpt", "--split", "test", "--json"], cwd=cwd)
-    return Result(curve, seconds, json.loads(scored)["ppl"])
+    model: list[str | Path] = [run / "best.ckpt"]
+
+    def perplexity(split: str) -> float:
+        scored = subprocess.check_output([*program, "eval", *model, "--split", split, "--json"], cwd=cwd)
+        return json.loads(scored)["ppl"]
+
+    if mixes_ngram:
+        start, ngram = time.perf_counter(), run / "five.ngram"
+        subprocess.run([*program, "ngram", "--config", run / "config.yaml", "--out", ngram], cwd=cwd, check=True)
+        model += ["--ngram", ngram]
+        mixed = perplexity("valid")
+        seconds += time.perf_counter() - start
+        curve.append((seconds, mixed))
+    return Result(curve, seconds, perplexity("test") if test else None, _size_of(run))
+
+
+def _size_of(run: Path) -> str:
+    stored = sum(path.lstat().st_size for path in run.iterdir())
+    parameters = open_model(run / "best.ckpt").model().parameter_count()
+    return f"{parameters / 1e6:,.0f}M parameters, {stored / 1e6:,.0f} MB"
+
+
+def reference_seconds() -> float:
+    """A fixed job by which to compare machines: 200 passes of torch's LSTM of 256 over 64 × 32 tokens, and back."""
+    layer, inputs = torch.nn.LSTM(256, 256, batch_first=True), torch.randn(64, 32, 256)
+    start = time.perf_counter()
+    for _ in range(200):
+        layer(inputs)[0].sum().backward()
+    return time.perf_counter() - start
 
 
 def _rnnlm_perplexity(line: str) -> float | None:

@@ -31,16 +31,19 @@ class _Sizes(NamedTuple):
     maxent_order: float
     maxent_lr: float
     ngram_lr: float
+    classes: float
+    copy_window: float
 
 
 _BY_BYTES = {
-    1e3: _Sizes(32, 1, 16, 16, 0.6, 4, 0.007, 5e-4),
-    1e4: _Sizes(64, 8, 32, 16, 0.6, 5, 0.007, 5e-4),
-    2e5: _Sizes(96, 16, 32, 5, 0.75, 3, 0.02, 1e-3),
-    5e6: _Sizes(192, 64, 32, 3, 0.9, 3, 0.02, 1e-3),
-    7e7: _Sizes(256, 64, 32, 1, 1, 3, 0.03, 3e-3),
-    1e9: _Sizes(384, 128, 32, 1, 1, 3, 0.03, 3e-3),
+    1e3: _Sizes(32, 1, 16, 16, 0.6, 4, 0.007, 5e-4, 64, 512),
+    1e4: _Sizes(64, 8, 32, 16, 0.6, 5, 0.007, 5e-4, 64, 512),
+    2e5: _Sizes(96, 16, 32, 5, 0.75, 3, 0.02, 1e-3, 64, 512),
+    5e6: _Sizes(192, 64, 32, 3, 0.9, 3, 0.02, 1e-3, 128, 512),
+    7e7: _Sizes(256, 128, 32, 1, 1, 3, 0.04, 3e-3, 128, 1024),
+    1e9: _Sizes(384, 128, 32, 1, 1, 3, 0.04, 3e-3, 128, 1024),
 }
+_LEAST_BF16_WIDTH = 128  # below this, a CPU gains too little from it
 _MOST_COUNTED = 10**8  # bytes. A longer text is taken at its size on disk
 _BUILTIN_BYTES, _HUB_BYTES = 10**7, 5 * 10**8  # the size of a Hub dataset isn't known before it is read
 _BYTES_PER_TOKEN, _TOKENS_PER_NGRAM_ROW = 5, 16
@@ -67,18 +70,19 @@ def recipe_for(config: Config, given: Layer) -> Layer:
     recipe: Layer = {
         "data": {"batch_size": max(1, round(step_tokens / seq_len)), "seq_len": seq_len},
         "vocab": {} if given.get("vocab", {}).keys() & _WORD_KEYS else vocab,
-        "input": {"ngram_rows": ngram_rows},
+        "input": {"ngram_rows": ngram_rows, "classes": round(sizes.classes)},
         "encoder": {"dim": dim, "dropout": round(1 - sizes.kept, 2), "skip": True},
         "head": {
             "tree": "learned_classes",
             "maxent_order": round(sizes.maxent_order),
             "replacement": False,
             # Copying would show a two-sided encoder its target.
-            "copy_window": 0 if getattr(config.encoder_options, "two_sided", False) else 512,
+            "copy_window": 0 if getattr(config.encoder_options, "two_sided", False) else round(sizes.copy_window),
             "copy_matches": 3,
         },
         "optim": {
             "lr": _rounded(min(0.012, 0.1 / math.sqrt(dim)) / (3 if has_window else 1)),
+            "embedding_lr_scale": 0.6,
             "ngram_lr": _rounded(sizes.ngram_lr),
             "maxent_lr": _rounded(sizes.maxent_lr),
             "beta1": 0.9 if has_window else 0.0,
@@ -88,11 +92,11 @@ def recipe_for(config: Config, given: Layer) -> Layer:
             "clip": 0.5,
             "warmup_steps": round(min(steps, 5000) / 50),
             "decay": "none" if config.data.streaming and not trainer.max_steps else "linear",
-            "hold": 0.1,
+            "hold": 0.3,
         },
         "trainer": {
             "max_epochs": None if trainer.max_steps else round(sizes.passes),
-            "precision": "auto" if on_gpu else "32-true",
+            "precision": "auto" if on_gpu or dim >= _LEAST_BF16_WIDTH else "32-true",
         },
     }
     for section in COMPONENTS:

@@ -3,8 +3,8 @@
     x_t = word[w_t] + class[c(w_t)] + mean_g spelling[hash(g)] + Σ_n ngram[hash(w_{t-n+1} .. w_t)]
 
 g runs over the word's character n-grams (Bojanowski, Grave, Joulin and Mikolov, 2017), and the last term over the
-word n-grams that end in it (Huang et al., 2025). All but the word's own row start at zero. Both hashes are part of
-the stored format.
+word n-grams that end in it (Huang et al., 2025). All but the word's own row start at zero. With classes, that row
+starts from the classes that follow the word. Both hashes are part of the stored format.
 """
 
 from collections.abc import Sequence
@@ -27,11 +27,13 @@ from lmtrain.stats import Corpus
 from lmtrain.stats.growth import Earlier
 from lmtrain.stats.sequences import history_hashes, multipliers
 from lmtrain.stats.trees.build import learned_classes
+from lmtrain.stats.trees.vectors import class_profiles
 
 _SHORTEST = 3  # characters in an n-gram, where the word's two ends count as characters
 _LONGEST_WORD = 64  # characters that are read
 _ROWS_PER_WORD, _TOKENS_PER_ROW, _MOST_ROWS = 2, 8, 1 << 24
 _BLOCK_WORDS = 1 << 14
+_RANDOM_SHARE, _PROFILE_SIZE = 0.3, 0.15  # of a word's first row, where there are classes
 
 
 class NgramTable(Table):
@@ -88,6 +90,9 @@ class FeaturesInput(Input):
             classes = np.zeros(self.vocab_size, np.int64) if corpus.restoring else learned_classes(corpus, count)
             self.register_buffer("word_classes", torch.from_numpy(classes))
             self.register_load_state_dict_post_hook(FeaturesInput.check_classes)
+            if not corpus.restoring and not self.words.weight.is_meta:
+                profiles = class_profiles(corpus, classes, dim)[self.words.place.owned_rows()]
+                self.words.weight.data.mul_(_RANDOM_SHARE).add_(torch.from_numpy(profiles), alpha=_PROFILE_SIZE)
 
     @classmethod
     def without_history(cls, options: FeaturesOptions) -> FeaturesOptions:

@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from lmtrain.runtime import jit
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import read_lines
-from lmtrain.stats.sequences import Bigrams
+from lmtrain.stats import Corpus
+from lmtrain.stats.sequences import Bigrams, count_bigrams, evenly_sampled
 from lmtrain.stats.trees import Tree
 from lmtrain.stats.trees.counted import hang_words
 from lmtrain.stats.trees.exchange import Clustering
@@ -25,6 +26,10 @@ _BLOCK_WORDS = 1 << 14
 _RIDGE = 0.1  # of the mean variance, so that whitening doesn't blow up directions that hold only noise
 
 _DIMENSIONS = 64
+
+_PROFILE_TOKENS, _PROFILE_WORDS = 1 << 24, 1 << 14
+_PRIOR_TOKENS = 20  # a word's profile is smoothed as if it had come this many more times
+_LEAST_VARIANCE = 1e-6
 
 
 @jit.compiled
@@ -187,3 +192,32 @@ def file_features(path: Path, words: Sequence[str], report: Callable[[str], None
         raise InputError(f"{path} has a vector for none of the vocabulary's words")
     report(f"{path}: {len(ids) - len(found):,} of {len(ids):,} words have no vector, and share one subtree")
     return features
+
+
+def class_profiles(corpus: Corpus, classes: np.ndarray, dim: int) -> np.ndarray:
+    """[V, dim] the principal components of log P(next class | word) / P(class), as in Levy and Goldberg (2014).
+
+    They are partly whitened, turned at random, and scaled so that a frequent word's mean square is about 1.
+    """
+    text = evenly_sampled(corpus.text("input.classes"), _PROFILE_TOKENS)
+    start, following, times = count_bigrams(text[::-1], len(classes), classes)
+    profiles = np.zeros((len(classes), classes.max() + 1), np.float32)
+    profiles[np.repeat(np.arange(len(classes)), np.diff(start)), following] = times
+    seen, by_class = profiles.sum(1, keepdims=True), profiles.sum(0) + 1
+    prior = by_class / by_class.sum()
+    profiles += _PRIOR_TOKENS * prior
+    profiles /= (seen + _PRIOR_TOKENS) * prior
+    np.log(profiles, out=profiles)
+    profiles *= prior**0.25
+
+    frequent = corpus.by_frequency[:_PROFILE_WORDS]
+    weights = np.sqrt(seen[frequent] + 1, dtype=np.float64)
+    weights /= weights.sum()
+    profiles -= (weights * profiles[frequent]).sum(0)
+    variances, axes = np.linalg.eigh((weights * profiles[frequent]).T @ profiles[frequent])
+    variances, axes = np.maximum(variances[-dim:], _LEAST_VARIANCE), axes[:, -dim:]
+    # The nearest rotation to a random matrix doesn't depend on the axes' signs, which LAPACK leaves open.
+    random = np.random.default_rng(corpus.seed).normal(size=(len(axes), dim))
+    left, _, right = np.linalg.svd(axes.T @ random, full_matrices=False)
+    scales = variances**-0.25 * np.sqrt(dim / np.sqrt(variances).sum())
+    return profiles @ ((axes * scales) @ left @ right).astype(np.float32)

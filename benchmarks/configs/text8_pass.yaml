@@ -1,0 +1,18 @@
+# The lowest perplexity on text8 in five minutes on two cores: one pass.
+extends: text8_sprint.yaml
+data:
+  batch_size: 96
+input:
+  ngram_rows: 8e5
+encoder:
+  dim: 176
+head:
+  maxent_size: 6e7
+  copy_window: 2048
+optim:
+  lr: 7.5e-3
+  embedding_lr_scale: 0.7
+  maxent_lr: 0.04
+  hold: 0.3
+trainer:
+  max_time: 280
