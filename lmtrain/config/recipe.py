@@ -118,7 +118,8 @@ def _keys_of(section: str, name: str) -> set[str]:
 def _interpolated(size: float, affordable: float) -> _Sizes:
     """A deadline that cuts the first pass short leaves a small model, but no reason for dropout."""
     by_text, by_time = _row_for(size), _row_for(affordable)
-    return by_text._replace(dim=by_time.dim, batch_size=by_time.batch_size, seq_len=by_time.seq_len)
+    costly = "dim", "batch_size", "seq_len", "copy_window"
+    return by_text._replace(**{name: getattr(by_time, name) for name in costly})
 
 
 def _row_for(size: float) -> _Sizes:

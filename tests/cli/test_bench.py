@@ -87,7 +87,7 @@ def test_a_race_runs_its_entries_once_and_writes_their_table_and_plot(texts, mon
 def test_entries_take_turns_and_more_seeds_add_to_the_stored_ones(monkeypatch):
     order = []
 
-    def run(entry, seed, args):
+    def run(entry, seed, test, args):
         order.append((entry.keys, seed))
         return Result([(1.0, 30.0 + seed)], 10.0 * (seed + 1), None)
 
@@ -97,6 +97,18 @@ def test_entries_take_turns_and_more_seeds_add_to_the_stored_ones(monkeypatch):
     race(["pair", "--out", "out"])
     assert order == [("b", 0), ("a", 0), ("a", 1), ("b", 1), ("a", 2), ("b", 2)]
     assert "| pair | ours | 3 | 31.00 ± 1.00 |  | 20 ± 10 |" in Path("out/table.md").read_text()
+
+
+def test_against_published_results_every_seed_is_scored_on_the_test_text(monkeypatch):
+    def run(entry, seed, test, args):
+        return Result([(1.0, 30.0)], 50.0, 40.0 + seed if test else None)
+
+    monkeypatch.setattr("benchmarks.race.__main__._run", run)
+    monkeypatch.setattr("benchmarks.race.__main__.reference_seconds", lambda: 1.0)
+    monkeypatch.setitem(RACES, "known", Race("A title", {"ours": Entry("a")}, (("a paper", 44.5),)))
+    race(["known", "--out", "out"])
+    assert "| 41.00 ± 1.00 |" in Path("out/table.md").read_text()
+    assert "a paper, 44.5" in Path("out/known.svg").read_text()
 
 
 def test_the_races_configs_load():

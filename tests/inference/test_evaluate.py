@@ -48,7 +48,7 @@ def test_segments_do_not_depend_on_the_batch_size_and_stay_near_one_unbroken_pas
 @pytest.mark.parametrize(
     "keys",
     [
-        ["encoder.name=feedforward", "head.copy_window=300"],
+        ["encoder.name=feedforward", "head.copy_window=300", "head.copy_matches=2"],
         ["encoder.name=transformer", "encoder.layers=1", "data.seq_len=12", "encoder.stride=3", "head.copy_window=20"],
     ],
 )

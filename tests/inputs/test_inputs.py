@@ -3,11 +3,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from toy import OWN_ENCODERS, TINY, gradients, metrics, random_model
+from toy import OWN_ENCODERS, TINY, gradients, metrics, random_model, toy_text
 
 from lmtrain import load_config
 from lmtrain.model import LanguageModel
-from lmtrain.stats import Corpus
+from lmtrain.stats import Corpus, checked_corpus
 from lmtrain.storage.folders import open_model
 
 FEATURES = ["input.name=features", "input.word_order=3", "input.character_order=4", "input.classes=5"]
@@ -108,3 +108,14 @@ def test_a_new_run_starts_from_all_of_anothers_features(fit):
 def test_every_encoder_learns_with_features_copying_and_muon(cli, texts, encoder):
     cli("fit", *TINY, *FEATURES, f"encoder.name={encoder}", "head.copy_window=20", "optim.name=muon")
     assert min(metrics("run", "val/ppl").values()) < 30
+
+
+@pytest.mark.parametrize("dim", [4, 32])
+def test_with_classes_words_start_near_those_that_have_the_same_successors(dim):
+    words, tokens = np.unique(toy_text(1500).split(), return_inverse=True)
+    architecture = load_config(None, [f"encoder.dim={dim}", "input.name=features", "input.classes=6"]).architecture
+    rows = LanguageModel(architecture, checked_corpus(np.bincount(tokens), tokens)).embedding.words.weight.detach()
+    is_frequent = np.bincount(tokens) > 100
+    rows, groups = rows[is_frequent], np.array([word[0] for word in words[is_frequent]])
+    assert (groups[torch.cdist(rows, rows).fill_diagonal_(torch.inf).argmin(1)] == groups).all()
+    assert 0.1 < rows.square().mean().sqrt() < 0.25
