@@ -41,7 +41,7 @@ def test_the_readme_lists_every_page():
 def test_named_keys_exist(page):
     known = set(re.findall(r"^\| `(\w+\.\w+)`", (ROOT / "docs/reference.md").read_text(), re.MULTILINE))
     named = set(re.findall(rf"`((?:{'|'.join(SECTIONS)})\.\w+)[`= ]", page.read_text()))
-    files = {"optim.py", "run.json", "vocab.json"}
+    files = {"head.onnx", "optim.py", "run.json", "vocab.json"}
     assert named - files <= known
 
 

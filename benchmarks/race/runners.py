@@ -17,7 +17,6 @@ from benchmarks import config_path
 from lmtrain.config.loader import load_config
 from lmtrain.runtime.errors import TrainingError
 from lmtrain.runtime.files import open_bytes
-from lmtrain.storage.folders import open_model
 
 Curve = list[tuple[float, float]]  # (seconds since the command started, validation perplexity)
 
@@ -83,7 +82,8 @@ def run_lmtrain(
 
 def _size_of(run: Path) -> str:
     stored = sum(path.lstat().st_size for path in run.iterdir())
-    parameters = open_model(run / "best.ckpt").model().parameter_count()
+    weights = torch.load(run / "best.ckpt", weights_only=True, mmap=True)["state_dict"].values()
+    parameters = sum(tensor.numel() for tensor in weights if tensor.dtype == torch.float32)
     return f"{parameters / 1e6:,.0f}M parameters, {stored / 1e6:,.0f} MB"
 
 

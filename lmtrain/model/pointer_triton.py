@@ -44,17 +44,15 @@ def _add_terms(top: tl.tensor, total: tl.tensor, scores: tl.tensor, inside: tl.t
 
 @triton.jit
 def _matched(
-    text: tl.tensor, latest: tl.tensor, place: tl.tensor, column: tl.tensor, inside: tl.tensor, MATCHES: tl.constexpr
+    text: tl.tensor, stop: tl.tensor, latest: tl.tensor, place: tl.tensor, size: tl.tensor, MATCHES: tl.constexpr
 ) -> tl.tensor:
     """For each pair, how many of the words before the key's place are those up to the position's `latest`."""
-    matches, matched = inside, tl.zeros([_TILE, _TILE], tl.int32)
+    matched = tl.zeros([_TILE, _TILE], tl.int32)
     for length in tl.static_range(1, MATCHES + 1):
-        matches = matches & (column >= length) & (place >= length)[None, :]
-        own = tl.load(text + latest + 1 - length, tl.max(matches.to(tl.int32), 1) > 0, -1)
-        earlier = tl.load(text + place - length, tl.max(matches.to(tl.int32), 0) > 0, -1)
-        matches = matches & (earlier[None, :] == own[:, None])
-        matched += matches.to(tl.int32)
-    return matched
+        own = tl.load(text + latest + 1 - length, (latest + 1 >= length) & (latest < stop), -1)
+        earlier = tl.load(text + place - length, (place >= length) & (place < stop), -2)
+        matched += ((matched == length - 1) & (earlier[None, :] == own[:, None])).to(tl.int32)
+    return tl.minimum(matched, place[None, :] - latest[:, None] + size - 1)  # a match lies inside the window
 
 
 @triton.jit
@@ -107,7 +105,7 @@ def attend(
         is_word = inside & (tl.load(ids + held, is_held, -1)[None, :] == word[:, None])
         key = _vectors(keys, held, is_held, WIDTH, WIDTH, PADDED)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") + tl.load(by_distance + column, inside, 0.0)
-        matched = _matched(ids + sequence * (past + steps), past + step, place, column, inside, MATCHES)
+        matched = _matched(ids + sequence * (past + steps), past + steps, past + step, place, size, MATCHES)
         for length in tl.static_range(MATCHES):
             scores += tl.where(
                 matched > length, tl.load(by_match + token * MATCHES + length, exists, 0.0)[:, None], 0.0
