@@ -11,8 +11,8 @@ head:
   copy_window: 2048
 optim:
   lr: 7.5e-3
-  embedding_lr_scale: 0.7
+  embedding_lr_scale: 0.6
   maxent_lr: 0.04
-  hold: 0.3
+  hold: 0.4
 trainer:
-  max_time: 280
+  max_time: null

@@ -11,7 +11,8 @@ from lmtrain.config.data import VocabConfig
 from lmtrain.config.recipe import Layer, recipe_for, text_bytes
 from lmtrain.config.schema import COMPONENTS, Config
 
-_RATE_SCALE = 1.0  # of the rate at which a new model would train on the same text
+# With data.weights the old text comes again. At a new model's rates, the run would memorise it and unlearn the rest.
+_KEEPING_SCALES = {"lr": 0.25, "ngram_lr": 0.2, "maxent_lr": 0.25}
 
 
 def stored_values(path: Path) -> Layer | None:
@@ -59,7 +60,9 @@ def inherited_keys(source: Config, given: Layer, is_sized: bool) -> Layer:
 def adapting_recipe(config: Config, given: Layer) -> Layer:
     """The default recipe, sized to the text over which an epoch passes once."""
     recipe = recipe_for(_with_leading_text(config), given)
-    recipe["optim"]["lr"] = float(f"{_RATE_SCALE * recipe['optim']['lr']:.2g}")
+    if config.data.weights:
+        rates = recipe["optim"]
+        rates |= {key: float(f"{scale * rates[key]:.2g}") for key, scale in _KEEPING_SCALES.items()}
     return recipe
 
 

@@ -43,6 +43,7 @@ _BY_BYTES = {
     7e7: _Sizes(256, 128, 32, 1, 1, 3, 0.04, 3e-3, 128, 1024),
     1e9: _Sizes(384, 128, 32, 1, 1, 3, 0.04, 3e-3, 128, 1024),
 }
+_WINDOW_STEP = 256
 _LEAST_BF16_WIDTH = 128  # below this, a CPU gains too little from it
 _MOST_COUNTED = 10**8  # bytes. A longer text is taken at its size on disk
 _BUILTIN_BYTES, _HUB_BYTES = 10**7, 5 * 10**8  # the size of a Hub dataset isn't known before it is read
@@ -66,6 +67,7 @@ def recipe_for(config: Config, given: Layer) -> Layer:
     tokens, step_tokens = size / _BYTES_PER_TOKEN, scale * sizes.batch_size * sizes.seq_len
     steps = trainer.max_steps or tokens * sizes.passes / step_tokens
     ngram_rows = round(min(max(tokens / _TOKENS_PER_NGRAM_ROW, _FEWEST_NGRAM_ROWS), _MOST_NGRAM_WEIGHTS / dim))
+    copy_window = _WINDOW_STEP * round(sizes.copy_window / _WINDOW_STEP)
     vocab = {"split": "auto", "normalize": "nfc", "max_size": _MOST_WORDS if size >= _MOST_COUNTED else None}
     recipe: Layer = {
         "data": {"batch_size": max(1, round(step_tokens / seq_len)), "seq_len": seq_len},
@@ -77,7 +79,7 @@ def recipe_for(config: Config, given: Layer) -> Layer:
             "maxent_order": round(sizes.maxent_order),
             "replacement": False,
             # Copying would show a two-sided encoder its target.
-            "copy_window": 0 if getattr(config.encoder_options, "two_sided", False) else round(sizes.copy_window),
+            "copy_window": 0 if getattr(config.encoder_options, "two_sided", False) else copy_window,
             "copy_matches": 3,
         },
         "optim": {

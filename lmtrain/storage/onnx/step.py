@@ -169,11 +169,12 @@ def _attention(step: Step, pointer: Pointer, hidden: Value, history: Value) -> V
     step.new("next_key", following)
     keys = step.carried("copy_keys", Part(FLOAT, [pointer.size, width]), lambda old: _shifted(old, own + before))
     scores = (keys @ query.unsqueeze(2)).sum(2) + pointer.by_distance
-    held, matches = history.cut(1, -pointer.size), step.graph.constant(1.0)
+    held = history.cut(1, -pointer.size)
+    matches: Value | float = 1.0
     for length, gain in zip(range(1, pointer.size), gains, strict=False):
         same = held.cut(1, 0, -length).op("Equal", held.op("Gather", [-length], axis=1))
-        matches = matches * same.cast(FLOAT).op("Pad", [0, length, 0, 0])
-        scores = scores + matches * gain
+        matches = same.cast(FLOAT).op("Pad", [0, length, 0, 0]) * matches
+        scores = scores + gain * matches
     scores = held.op("Equal", 0).op("Where", OUTSIDE, scores)
     return step.graph.concat([scores, sentinel + SENTINEL], 1).op("LogSoftmax", axis=1)
 
