@@ -14,5 +14,5 @@ optim:
   warmup_steps: 100
   decay: linear
 trainer:
-  precision: 32-true
+  precision: bf16-mixed
   max_epochs: 1

@@ -59,11 +59,13 @@ def plot_against_published(race: Race, entries: dict[str, list[Result]], path: P
     for name, perplexity in race.published:
         axes.axhline(perplexity, color="0.45", linestyle="--", linewidth=1)
         label = f"published: {name}, {perplexity:g}"
-        axes.text(0.01, perplexity, label, transform=axes.get_yaxis_transform(), color="0.35", va="bottom", size=9)
+        axes.annotate(
+            label, (0, perplexity), (4, -11), axes.get_yaxis_transform(), "offset points", color="0.35", size=9
+        )
     for name, seeds in entries.items():
         points = [(each.seconds, each.test_ppl or math.nan) for each in seeds]
         axes.plot(*zip(*points, strict=True), "o", color="C0")
-        axes.annotate(name, points[0], (0, -15), textcoords="offset points", color="C0", ha="center", size=9)
+        axes.annotate(name, points[0], (0, 8), textcoords="offset points", color="C0", ha="center", size=9)
     axes.set_title(race.title, loc="left", fontsize=11)
     axes.set_xticks([30, 90, 300, 1000, 3600], ["30", "90", "300", "1,000", "3,600"])
     axes.set_xlim(8, 9000)

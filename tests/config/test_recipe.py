@@ -9,7 +9,7 @@ from lightning.pytorch import Callback
 from toy import TINY, assert_same_run, metrics, newest, toy_text
 
 from lmtrain import load_config
-from lmtrain.config import recipe
+from lmtrain.config import adapting, recipe
 from lmtrain.config.components import ENCODERS, HEADS, INPUTS
 from lmtrain.training import fit as training
 from lmtrain.training.cadence import TimeLimit
@@ -29,6 +29,13 @@ def test_more_text_gets_a_wider_model_larger_batches_fewer_passes_and_less_dropo
         assert values == sorted(values) and values[0] < values[-1], key
     assert chosen(monkeypatch, 10**9, "trainer.accelerator=gpu")["encoder.dim"] > configs[7]["encoder.dim"]
     assert chosen(monkeypatch, 10**9, "trainer.max_time=60")["encoder.dim"] < configs[7]["encoder.dim"]
+
+
+def test_adapting_with_old_text_mixed_in_takes_lower_rates(monkeypatch):
+    monkeypatch.setattr(adapting, "text_bytes", lambda config: 1)
+    keys = "run.init_from=source", "data.train=[new.txt,old.txt]"
+    alone, mixed = chosen(monkeypatch, 10**6, *keys), chosen(monkeypatch, 10**6, *keys, "data.weights=[1,1]")
+    assert all(mixed[f"optim.{rate}"] < alone[f"optim.{rate}"] / 3 for rate in ("lr", "ngram_lr", "maxent_lr"))
 
 
 def test_another_head_changes_only_the_head(monkeypatch):
