@@ -11,8 +11,7 @@ from lmtrain.config.data import VocabConfig
 from lmtrain.config.recipe import Layer, recipe_for, text_bytes
 from lmtrain.config.schema import COMPONENTS, Config
 
-# With data.weights the old text comes again. At a new model's rates, the run would memorise it and unlearn the rest.
-_KEEPING_SCALES = {"lr": 0.25, "ngram_lr": 0.2, "maxent_lr": 0.25}
+_KEEPING_SCALE = 0.5  # of a new model's rate, where data.weights shows that the old text still matters
 
 
 def stored_values(path: Path) -> Layer | None:
@@ -61,8 +60,7 @@ def adapting_recipe(config: Config, given: Layer) -> Layer:
     """The default recipe, sized to the text over which an epoch passes once."""
     recipe = recipe_for(_with_leading_text(config), given)
     if config.data.weights:
-        rates = recipe["optim"]
-        rates |= {key: float(f"{scale * rates[key]:.2g}") for key, scale in _KEEPING_SCALES.items()}
+        recipe["optim"]["lr"] *= _KEEPING_SCALE
     return recipe
 
 

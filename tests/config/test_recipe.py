@@ -31,11 +31,11 @@ def test_more_text_gets_a_wider_model_larger_batches_fewer_passes_and_less_dropo
     assert chosen(monkeypatch, 10**9, "trainer.max_time=60")["encoder.dim"] < configs[7]["encoder.dim"]
 
 
-def test_adapting_with_old_text_mixed_in_takes_lower_rates(monkeypatch):
+def test_adapting_with_old_text_mixed_in_takes_a_lower_rate(monkeypatch):
     monkeypatch.setattr(adapting, "text_bytes", lambda config: 1)
     keys = "run.init_from=source", "data.train=[new.txt,old.txt]"
     alone, mixed = chosen(monkeypatch, 10**6, *keys), chosen(monkeypatch, 10**6, *keys, "data.weights=[1,1]")
-    assert all(mixed[f"optim.{rate}"] < alone[f"optim.{rate}"] / 3 for rate in ("lr", "ngram_lr", "maxent_lr"))
+    assert mixed["optim.lr"] == alone["optim.lr"] / 2
 
 
 def test_another_head_changes_only_the_head(monkeypatch):
