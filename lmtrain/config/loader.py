@@ -21,14 +21,13 @@ from omegaconf.errors import OmegaConfBaseException
 from lmtrain.config.adapting import adapting_recipe, inherited_keys, stored_values
 from lmtrain.config.data import SPLITS
 from lmtrain.config.recipe import DEFAULT_INPUT, recipe_for
-from lmtrain.config.schema import COMPONENTS, FREE_KEYS, LOCATION_KEYS, SECTIONS, Config
+from lmtrain.config.schema import COMPONENTS, COPYING_KEYS, FREE_KEYS, LOCATION_KEYS, SECTIONS, Config
 from lmtrain.runtime.errors import InputError, unknown
 from lmtrain.runtime.files import read_text
 
 Layer = dict[str, dict[str, Any]]
 
 _BUILTIN = Path(__file__).parent.parent / "configs"
-_FOR_ANY_HEAD = ("copy_window", "copy_matches")
 _RETIRED = ("optim.average_from", "optim.average_every", "encoder.distil_tokens")
 _SOURCE_KEYS = ("dataset", "name", "revision", "weights", *SPLITS)
 
@@ -115,9 +114,14 @@ def _with_inherited(layers: list[Layer], built_in: int) -> list[Layer]:
     return [*layers[:built_in], inherited, *layers[built_in:]]
 
 
+def _has_every_section(layer: Layer) -> bool:
+    """As a run's config.yaml has, in any release."""
+    return layer.keys() >= SECTIONS.keys() - {"input"}
+
+
 def _is_whole(layer: Layer) -> bool:
-    """As a run's config.yaml is, in any release."""
-    return layer.keys() >= SECTIONS.keys() - {"input"} and "init_from" in layer["run"] and "keep" in layer["checkpoint"]
+    """Whether it is a run's config.yaml, and not a user's file that merely has every section."""
+    return _has_every_section(layer) and "init_from" in layer["run"] and "keep" in layer["checkpoint"]
 
 
 def _loaded(layers: list[Layer]) -> Config:
@@ -204,7 +208,7 @@ def _read_layers(path: Path, children: tuple[Path, ...]) -> list[tuple[Path, Lay
         if not isinstance(values, dict | None):
             raise InputError(f"{path}: `{section}` must hold keys, not the value {values!r}")
     layer = {section: values or {} for section, values in content.items()}
-    if layer.keys() >= SECTIONS.keys() - {"input"}:  # as in a run's config.yaml, of any release
+    if _has_every_section(layer):
         layer = _without_retired_keys(layer)
     return [*layers, (path, layer)]
 
@@ -250,7 +254,7 @@ def _apply(merged: Layer, layer: Layer) -> None:
     for section, values in layer.items():
         current = merged.setdefault(section, {})
         if section in COMPONENTS and values.get("name") not in (None, current.get("name", SECTIONS[section]().name)):
-            current = merged[section] = {key: current[key] for key in _FOR_ANY_HEAD if key in current}
+            current = merged[section] = {key: current[key] for key in COPYING_KEYS if key in current}
         if section == "data" and (values.get("train") or values.get("dataset")):
             for key in _SOURCE_KEYS:
                 current.pop(key, None)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmtrain.config.data import BUILTIN_DATASET
-from lmtrain.config.schema import COMPONENTS, Config
+from lmtrain.config.schema import COMPONENTS, COPYING_KEYS, Config
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import file_identity, matching_files, open_bytes
 
@@ -102,7 +102,7 @@ def recipe_for(config: Config, given: Layer) -> Layer:
         },
     }
     for section in COMPONENTS:
-        known = _keys_of(section, getattr(config, section).name) | {"copy_window", "copy_matches"}
+        known = _keys_of(section, getattr(config, section).name) | set(COPYING_KEYS)
         recipe[section] = {key: value for key, value in recipe[section].items() if key in known}
     if "tree" not in recipe["head"]:  # a head that scores many words for a token would spend most of its time on these
         recipe["head"].pop("maxent_order", None)

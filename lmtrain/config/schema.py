@@ -14,6 +14,8 @@ from lmtrain.runtime.files import matching_files
 PROFILERS = ("simple", "advanced", "pytorch")
 _DURATION = re.compile(r"(\d{1,6}:){0,3}\d{1,9}(\.\d+)?")
 COMPONENTS = {"input": INPUTS, "encoder": ENCODERS, "head": HEADS}
+#: Keys of the `head` section that suit any head, and so outlast a change of its name.
+COPYING_KEYS = ("copy_window", "copy_matches")
 OPTIMIZERS = ("adam", "muon", "sgd")
 DECAYS = ("none", "linear", "cosine", "inverse_sqrt")
 PRECISIONS = ("auto", "32", "32-true", "bf16", "bf16-mixed", "16", "16-mixed")

@@ -63,6 +63,8 @@ def log_attention(window: Window) -> Tensor:
 
 def _with_match_gains(band: Tensor, window: Window) -> Tensor:
     """A match lies wholly inside the window."""
+    if not window.by_match.shape[2]:
+        return band
     held, matches = held_ids(window, before_text=-1), torch.ones_like(band, dtype=torch.bool)
     for length, gain in zip(range(1, band.shape[2]), window.by_match.unbind(2), strict=False):
         matches = matches & F.pad(held[..., :-length] == held[..., -length, None], (length, 0))
