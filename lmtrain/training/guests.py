@@ -1,6 +1,7 @@
 """The user's own callbacks and loggers in `lmtrain fit`."""
 
 import pkgutil
+import time
 from pathlib import Path
 from typing import Any
 
@@ -36,12 +37,13 @@ def in_step_with_run(logger: Logger, entry: dict[str, Any], folder: Path, step: 
         if not record.exists():
             write_text(record, str(logger.version))
         version = read_text(record)
-        own = (
-            {"version": int(version) if version.isdigit() else version}
-            if entry["init_args"].get("version") is None
-            else {}
-        )
-        logger = type(logger)(**{"purge_step": step + 1} | entry["init_args"] | own)  # hides steps that are taken again
+        options = {
+            "purge_step": step + 1,  # hides steps that are taken again
+            "filename_suffix": f".{time.time_ns()}",  # tensorboardX would write over a file of the same second
+        } | entry["init_args"]
+        if options.get("version") is None:
+            options["version"] = int(version) if version.isdigit() else version
+        logger = type(logger)(**options)
     log = logger.log_metrics
 
     def log_from_one(metrics: dict[str, float], step: int | None = None) -> None:

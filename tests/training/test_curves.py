@@ -1,6 +1,7 @@
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from lightning.pytorch import Callback
@@ -28,9 +29,10 @@ def test_progress_shows_the_time_left_in_the_whole_run(fit, monkeypatch):
     assert re.search(r"step 9/152, .*, 0:\d\d:\d\d left", fit("trainer.max_epochs=2", "trainer.max_steps=null").err)
 
 
-def test_tensorboard_gets_one_curve_at_the_runs_own_steps(fit):
+def test_tensorboard_gets_one_curve_at_the_runs_own_steps(fit, monkeypatch):
     from tensorboardX.proto.event_pb2 import Event
 
+    monkeypatch.setattr("tensorboardX.event_file_writer.time", SimpleNamespace(time=lambda: 1.8e9))  # names its files
     logger = "trainer.loggers={class_path: lightning.pytorch.loggers.TensorBoardLogger, init_args: {save_dir: boards}}"
     for keys in (["trainer.max_steps=5"], ["trainer.max_steps=1", "run.dir=other"], ["trainer.max_steps=10"]):
         fit(logger, *keys)
