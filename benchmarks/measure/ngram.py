@@ -63,7 +63,7 @@ def main() -> None:
         ours, theirs = open_scorer("ours.ngram"), kenlm.Model("theirs.arpa")
         scorers = {
             "lmtrain": lambda lines: sum(
-                line.log_prob for line in score_lines(ours, (("", text) for text in lines), UnknownPolicy("unk"))
+                line.log_prob for line in score_lines(ours, lines, UnknownPolicy("unk"))
             ),
             "kenlm": lambda lines: sum(map(theirs.score, lines)) * math.log(10),
         }

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lmtrain.cli.arguments import Commands, add_config, read_config
-from lmtrain.cli.launch import preload
+from lmtrain.cli.launch import keep_freed_memory, preload
 from lmtrain.runtime.errors import InputError
 
 if TYPE_CHECKING:
@@ -88,6 +88,7 @@ def run(args: argparse.Namespace) -> int:
     preload("lmtrain.training.fit")
     from lmtrain.training.fit import fit
 
+    keep_freed_memory()
     outcome = fit(config)
     if outcome.signal is not None:
         return 128 + outcome.signal

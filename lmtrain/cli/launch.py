@@ -1,8 +1,10 @@
 """How a run's processes start: from torchrun, from srun, or here. The launcher itself never imports torch."""
 
+import ctypes
 import gc
 import importlib
 import os
+import platform
 import signal
 import socket
 import subprocess
@@ -17,6 +19,8 @@ from lmtrain.runtime.errors import STOP_SIGNALS, InputError
 
 _LIFELINE = "LMTRAIN_LAUNCHER_FD"
 _GRACE_SECONDS = 60  # for the other ranks, once one has ended
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_KEPT_BYTES = 1 << 28
 
 
 def needs_launcher(trainer: TrainerConfig) -> bool:
@@ -113,3 +117,10 @@ def preload(module: str) -> None:
         gc.freeze()
     finally:
         gc.enable()
+
+
+def keep_freed_memory() -> None:
+    """glibc would give a step's large tensors back to the system, and the next step would fault their pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(setting, _KEPT_BYTES)

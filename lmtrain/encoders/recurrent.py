@@ -1,5 +1,6 @@
 """LSTM and GRU, with the weight drop, locked dropout and word dropout of Merity, Keskar and Socher (2018)."""
 
+import math
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ from lmtrain.encoders.dropout import dropout
 from lmtrain.runtime.arithmetic import autocast_dtype, has_fast_bf16
 
 _WORD_SLOTS = 1 << 14  # words this far apart are dropped together, so a mask's cost doesn't grow with the vocabulary
+_SLOW_SHARE, _LONGEST_MEMORY = 0.25, 300
 
 
 class _Recurrent(Encoder):
@@ -75,6 +77,15 @@ class _Recurrent(Encoder):
 class Lstm(_Recurrent):
     onnx_form = "lstm"
     cell = nn.LSTM
+
+    def __init__(self, options: RecurrentOptions, seq_len: int) -> None:
+        """Some cells start with memories of up to hundreds of tokens (Tallec and Ollivier, 2018)."""
+        super().__init__(options, seq_len)
+        log_spans = torch.linspace(1, math.log(_LONGEST_MEMORY), int(_SLOW_SHARE * options.dim))
+        for layer in self.layers:
+            writing, keeping, _, _ = layer.get_parameter("bias_ih_l0").data.view(4, -1)[:, : len(log_spans)]
+            writing.copy_(-log_spans / 2)
+            keeping.copy_(log_spans)
 
     def _run(self, layer: Callable[..., Any], x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         if x.shape[1] == 1 and x.is_cpu and state is not None and not self.training and isinstance(layer, nn.LSTM):

@@ -75,12 +75,12 @@ class Score(NamedTuple):
 
 
 def score_lines(
-    scorer: Scorer, lines: Iterable[tuple[str, str]], policy: UnknownPolicy, origin: object = None
+    scorer: Scorer, lines: Iterable[str], policy: UnknownPolicy, origin: object = None
 ) -> Iterator[Score]:
     """With an `origin` to name, it warns at the end if most words were unknown."""
     return (
         score
-        for _, score in _scored(scorer, _blocks((text for _, text in lines), len), lambda line: [line], policy, origin)
+        for _, score in _scored(scorer, _blocks(lines, len), lambda line: [line], policy, origin)
     )
 
 

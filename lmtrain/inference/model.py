@@ -47,8 +47,7 @@ class Model:
         """
         if isinstance(sentences, str):
             raise InputError("score takes a list of sentences: for one, write score([sentence])")
-        lines = (("", sentence) for sentence in sentences)
-        return [line.log_prob for line in score_lines(self._scorer, lines, self._policy(oov, oov_penalty))]
+        return [line.log_prob for line in score_lines(self._scorer, sentences, self._policy(oov, oov_penalty))]
 
     def start(self, count: int = 1) -> State:
         """`count` hypotheses at the start of a sentence."""

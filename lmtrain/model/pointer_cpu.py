@@ -1,12 +1,11 @@
 """The fused CPU loss of copying. It computes only the band of scores that the windows cover.
 
-BLAS scores a block of positions against the keys that it can reach. One pass over each window then leaves its loss,
-and turns its scores into their gradients, so the forward pass also finishes the backward one. Threads take whole
-sequences, and results don't depend on their number.
+A thread takes a whole sequence, and scores a block of its positions against the keys that they can reach. One pass
+over each window then leaves its loss, and turns its scores into their gradients, so the forward pass also finishes the
+backward one. The scores never leave the thread's cache, and results don't depend on the number of threads.
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +16,10 @@ from torch import Tensor
 from lmtrain.model.pointer import Window
 from lmtrain.runtime import jit
 from lmtrain.runtime.limits import first_order
-from lmtrain.sparse import buffers
+from lmtrain.runtime.tiles import matmul, transpose
 
-_BLOCK = 64  # positions. Each is scored against up to this many keys outside its window
-_SCAN = 64  # ids that are searched for a word at once
+_BLOCK = 32  # positions. Each is scored against up to this many keys outside its window
+_BUCKETS = 4096
 
 
 @jit.inner
@@ -42,111 +41,145 @@ def _errors(scores: np.ndarray, ids: np.ndarray, target: np.int32, sentinel: flo
 
 
 @jit.inner
-def _add_matches(scores: np.ndarray, ids: np.ndarray, gains: np.ndarray, places: np.ndarray) -> int:
-    """Leaves the places that follow the latest word in `places`, and returns their number."""
+def _link(ids: np.ndarray, back: np.ndarray, latest: np.ndarray) -> None:
+    """Leaves in `back` how far before each id lies the last one of its bucket, so that a word's places form a chain."""
+    latest[:] = -len(ids)
+    for place, word in enumerate(ids):
+        bucket = jit.at(word) % jit.at(_BUCKETS)
+        back[place], latest[bucket] = place - latest[bucket], place
+
+
+@jit.inner
+def _find_matches(ids: np.ndarray, back: np.ndarray, longest: int, matches: np.ndarray) -> int:
+    """Leaves each place that follows the latest word in `matches`, with its match's length. Returns their number."""
     last, count = len(ids) - 1, 0
-    word = ids[last]
-    for start in range(0, last if len(gains) else 0, _SCAN):
-        block, found = ids[start : min(start + _SCAN, last)], False
-        for j in range(len(block)):  # this loop vectorises, and most blocks lack the word
-            found |= block[j] == word
-        for j in range(len(block) if found else 0):
-            places[count] = start + j + 1
-            count += block[j] == word
-    for place in places[:count]:
-        for length in range(_matched(ids, place, len(gains))):
-            scores[place] += gains[length]
+    place = last - back[last]
+    while place >= 0 and longest:
+        length = 0
+        while length < min(longest, place + 1) and ids[place - length] == ids[last - length]:
+            length += 1
+        matches[count, 0], matches[count, 1] = place + 1, length
+        place, count = place - back[place], count + (length > 0)
     return count
 
 
-@jit.inner
-def _matched(ids: np.ndarray, place: int, most: int) -> int:
-    """How many of the words before `place` are the latest words."""
-    length = 0
-    while length < min(most, place) and ids[place - 1 - length] == ids[len(ids) - 1 - length]:
-        length += 1
-    return length
-
-
-@jit.inner
-def _sequence(b: int, start: int, scores: np.ndarray, given: Any, found: Any, places: np.ndarray) -> None:
-    """`scores` [block, reach] are those of the positions from `start`, and end with the block's own keys."""
-    sentinel, ids, by_distance, by_match, target, from_head = given
-    loss, share, grad_sentinel, grad_distance, grad_match = found
-    (block, reach), past = scores.shape, ids.shape[1] - target.shape[1]
-    for i in range(block):
-        t, row, stop = start + i, scores[i], reach - block + i + 1
-        size = min(stop, len(by_distance)) if target[b, t] >= 0 else 0
-        band, nearest = row[stop - size : stop], len(by_distance) - size
-        for outside in (row[: stop - size], row[stop:]):
-            for j in range(len(outside)):
-                outside[j] = 0
-        if not size:
-            continue
-        held = ids[b, past + t + 1 - size : past + t + 1]
-        jit.add_scaled(band, np.float32(1), by_distance[nearest:])
-        matches = _add_matches(band, held, by_match[b, t], places)
-        logits = np.float64(sentinel[b, t]), np.float64(from_head[b, t])
-        loss[b, t], grad_sentinel[b, t], share[b, t] = _errors(band, held, np.int32(target[b, t]), *logits)
-        jit.add_scaled(grad_distance[b, nearest:], np.float32(1), band)
-        for place in places[:matches]:
-            for length in range(_matched(held, place, by_match.shape[2])):
-                grad_match[b, t, length] += band[place]
-
-
-@jit.parallel
-def _band(start: int, scores: np.ndarray, given: Any, found: Any, threads: int) -> None:
-    for thread in prange(threads):
-        places = np.empty(scores.shape[2], np.int32)
-        for b in range(len(scores) * thread // threads, len(scores) * (thread + 1) // threads):
-            _sequence(b, start, scores[b], given, found, places)
+class _Given(NamedTuple):
+    queries: np.ndarray
+    sentinel: np.ndarray
+    keys: np.ndarray  # those of earlier batches too
+    ids: np.ndarray
+    by_distance: np.ndarray
+    by_match: np.ndarray
+    target: np.ndarray
+    from_head: np.ndarray
 
 
 class _Found(NamedTuple):
     """What the kernel leaves. The gradients are those of the summed loss."""
 
-    losses: Tensor  # [B, T]
-    shares: Tensor  # [B, T]
-    grad_sentinel: Tensor  # [B, T]
-    grad_distance: Tensor  # [B, W]
-    grad_match: Tensor  # [B, T, M]
-
-    @classmethod
-    def zeros(cls, window: Window) -> "_Found":
-        (batch, steps), size = window.sentinel.shape, len(window.by_distance)
-        shapes = (batch, steps), (batch, steps), (batch, steps), (batch, size), window.by_match.shape
-        return cls(*map(window.queries.new_zeros, shapes))
+    losses: np.ndarray  # [B, T]
+    shares: np.ndarray  # [B, T]
+    grad_queries: np.ndarray  # [B, T, K]
+    grad_sentinel: np.ndarray  # [B, T]
+    grad_keys: np.ndarray  # [B, T, K]
+    grad_distance: np.ndarray  # [B, W]
+    grad_match: np.ndarray  # [B, T, M]
 
 
-def _blocks(window: Window, target: Tensor, from_head: Tensor, found: _Found) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Fills `found`. Yields (some positions, the keys that they reach, the gradients of those scores)."""
-    (batch, steps), size = target.shape, len(window.by_distance)
-    past = window.ids.shape[1] - steps
-    tensors = window.sentinel, window.ids.int(), window.by_distance, window.by_match, target, from_head
-    given, results = tuple(map(jit.array, tensors)), tuple(map(jit.array, found))
-    for start in range(0, steps, _BLOCK):
-        block = slice(start, min(start + _BLOCK, steps))
-        reach = slice(max(0, past + start + 1 - size), past + block.stop)
-        errors = buffers.empty(batch, block.stop - start, reach.stop - reach.start)
-        torch.bmm(window.queries[:, block], window.all_keys[:, reach].mT, out=errors)
-        _band(start, errors.numpy(), given, results, jit.threads())
-        yield block, reach, errors
+class _Scratch(NamedTuple):
+    """A thread's own."""
+
+    columns: np.ndarray  # [K, P + T] the keys
+    scores: np.ndarray  # [block, reach]
+    grad_keys: np.ndarray  # [reach, K]
+    back: np.ndarray  # [P + T]
+    latest: np.ndarray  # [buckets]
+    matches: np.ndarray  # [reach, 2]
+
+
+@jit.inner
+def _window(b: int, t: int, band: np.ndarray, given: _Given, found: _Found, scratch: _Scratch) -> None:
+    """Turns the scores of one position's window into their gradients."""
+    stop, nearest = given.ids.shape[1] - given.target.shape[1] + t + 1, len(given.by_distance) - len(band)
+    held, back = given.ids[b, stop - len(band) : stop], scratch.back[stop - len(band) : stop]
+    gains, matches = given.by_match[b, t], scratch.matches
+    count = _find_matches(held, back, len(gains), matches)
+    jit.add_scaled(band, np.float32(1), given.by_distance[nearest:])
+    for match in range(count):
+        for length in range(matches[match, 1]):
+            band[matches[match, 0]] += gains[length]
+    logits = np.float64(given.sentinel[b, t]), np.float64(given.from_head[b, t])
+    results = _errors(band, held, np.int32(given.target[b, t]), *logits)
+    found.losses[b, t], found.grad_sentinel[b, t], found.shares[b, t] = results
+    jit.add_scaled(found.grad_distance[b, nearest:], np.float32(1), band)
+    for match in range(count):
+        for length in range(matches[match, 1]):
+            found.grad_match[b, t, length] += band[matches[match, 0]]
+
+
+@jit.inner
+def _block(b: int, start: int, stop: int, train: bool, given: _Given, found: _Found, scratch: _Scratch) -> None:
+    past, size = given.ids.shape[1] - given.target.shape[1], len(given.by_distance)
+    first, last = max(0, past + start + 1 - size), past + stop  # the keys that these positions reach
+    queries, scores = given.queries[b, start:stop], scratch.scores[: stop - start, : last - first]
+    matmul(scores, queries, scratch.columns[:, first:last])
+    for t in range(start, stop):
+        row, end = scratch.scores[t - start, : last - first], past + t + 1 - first
+        begin = max(0, end - size) if given.target[b, t] >= 0 else end
+        row[:begin], row[end:] = 0, 0
+        if begin < end:
+            _window(b, t, row[begin:end], given, found, scratch)
+    if train:
+        matmul(found.grad_queries[b, start:stop], scores, given.keys[b, first:last])
+        own = max(first, past)  # earlier batches' keys have no gradient
+        matmul(scratch.grad_keys[: last - own], scores[:, own - first :].T, queries)
+        for key in range(last - own):
+            jit.add_scaled(found.grad_keys[b, own - past + key], np.float32(1), scratch.grad_keys[key])
+
+
+@jit.compiled
+def _sequences(first: int, stop: int, given: _Given, found: _Found, train: bool) -> None:
+    (_, length, width), steps = given.keys.shape, given.target.shape[1]
+    reach = min(length, len(given.by_distance) + _BLOCK)
+    scratch = _Scratch(
+        np.empty((width, length), np.float32),
+        np.empty((_BLOCK, reach), np.float32),
+        np.empty((reach, width), np.float32),
+        np.empty(length, np.int64),
+        np.empty(_BUCKETS, np.int64),
+        np.empty((reach, 2), np.int64),
+    )
+    for b in range(first, stop):
+        transpose(scratch.columns, given.keys[b])
+        _link(given.ids[b], scratch.back, scratch.latest)
+        for start in range(0, steps, _BLOCK):
+            _block(b, start, min(start + _BLOCK, steps), train, given, found, scratch)
+
+
+@jit.parallel
+def _all(given: _Given, found: _Found, train: bool, threads: int) -> None:
+    batch = len(given.target)
+    for thread in prange(threads):
+        _sequences(batch * thread // threads, batch * (thread + 1) // threads, given, found, train)
+
+
+def _run(window: Window, target: Tensor, from_head: Tensor, train: bool) -> list[Tensor]:
+    """The parts of `_Found`."""
+    queries, sentinel, _, keys, ids, by_distance, by_match = window
+    given = _Given(*map(jit.array, (queries, sentinel, keys, ids.int(), by_distance, by_match, target, from_head)))
+    each, by_key, by_place = target.shape, queries.shape, (len(target), len(by_distance))
+    found = [queries.new_zeros(shape) for shape in (each, each, by_key, each, by_key, by_place, by_match.shape)]
+    _all(given, _Found(*map(jit.array, found)), train, jit.threads())
+    return found
 
 
 class _CopyLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, target: Tensor, from_head: Tensor, *parts: Tensor) -> tuple[Tensor, Tensor]:
-        window = Window(*parts)
-        found, past = _Found.zeros(window), window.ids.shape[1] - target.shape[1]
-        grad_queries, grad_keys = [], window.keys.new_zeros(window.keys.shape)
-        for block, reach, errors in _blocks(window, target, from_head, found):
-            grad_queries.append(errors @ window.all_keys[:, reach])
-            own = max(reach.start, past)  # earlier batches' keys have no gradient
-            grad_keys[:, own - past : block.stop] += errors[..., own - reach.start :].mT @ window.queries[:, block]
-        of_projection = torch.cat(grad_queries, 1), found.grad_sentinel, grad_keys
-        ctx.gradients = *of_projection, found.grad_distance.sum(0), found.grad_match
-        ctx.mark_non_differentiable(found.shares)
-        return found.losses.sum(), found.shares
+        losses, shares, *of_projection, by_distance, by_match = _run(Window(*parts), target, from_head, train=True)
+        ctx.gradients = *of_projection, by_distance.sum(0), by_match
+        ctx.mark_non_differentiable(shares)
+        return losses.sum(), shares
 
     @staticmethod
     @first_order
@@ -157,10 +190,7 @@ class _CopyLoss(torch.autograd.Function):
 
 def fused_log_prob(window: Window, target: Tensor, from_head: Tensor) -> Tensor:
     """[B, T] the mixture's log-probabilities, without a gradient. An ignored target gets 0."""
-    found = _Found.zeros(window)
-    for _ in _blocks(window, target, from_head, found):
-        pass
-    return -found.losses
+    return -_run(window, target, from_head, train=False)[0]
 
 
 def fused_loss(window: Window, target: Tensor, from_head: Tensor) -> tuple[Tensor, Tensor]:

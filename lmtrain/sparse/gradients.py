@@ -4,9 +4,11 @@ On a CPU their row ids are unique and sorted. On a GPU they may repeat, because 
 the host wait. The optimizer sums the repeats. In `fit`, a GPU has persistent gradients instead.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lmtrain.runtime import jit
 from lmtrain.runtime.errors import InputError
 
 
@@ -16,10 +18,30 @@ def row_gradient(
     """The gradient of a table with `values` at `rows`. `unique` promises sorted rows without repeats."""
     if not sparse and not values.is_cpu:
         return sum_by(values, rows, shape[0])
+    if not unique and len(rows) and jit.runs_compiled(values) and not values.requires_grad:
+        (rows, values), unique = _summed(rows, values), True
     gradient = torch.sparse_coo_tensor(rows[None], values, shape, is_coalesced=unique, check_invariants=False)
     if not sparse:
         return gradient.to_dense()
     return gradient.coalesce() if values.is_cpu else gradient
+
+
+def _summed(rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """As `coalesce` does it, in a third of the time."""
+    ids, count = jit.array(rows.long()), len(rows)
+    # Unique keys, so that numpy's vectorised sort can stand in for a stable one.
+    distinct, sums = _sum_sorted(np.sort(ids * count + np.arange(count)), jit.array(values).reshape(count, -1))
+    return torch.from_numpy(distinct), torch.from_numpy(sums).view(len(distinct), *values.shape[1:])
+
+
+@jit.compiled
+def _sum_sorted(keys: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    rows, sums, count = keys // len(keys), np.empty_like(values), 0
+    for i in range(len(keys)):
+        if count == 0 or rows[i] != rows[count - 1]:
+            rows[count], sums[count], count = rows[i], 0, count + 1
+        jit.add_scaled(sums[count - 1], np.float32(1), values[keys[i] % len(keys)])
+    return rows[:count], sums[:count]
 
 
 def rows_and_values(gradient: Tensor) -> tuple[Tensor | None, Tensor]:

@@ -10,15 +10,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import atomic_write, digest
 
-if TYPE_CHECKING:
-    from lmtrain.stats.sequences import Bigrams
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -102,11 +100,6 @@ class Corpus(WordCounts):
         if self.tokens is None:
             raise InputError(f"{purpose} is learned from text: pass the training ids as build_head(..., tokens=ids)")
         return self.tokens
-
-    def bigrams(self, purpose: str, context_ids: np.ndarray | None = None) -> "Bigrams":
-        from lmtrain.stats.sequences import count_bigrams  # n-gram models load without torch and numba
-
-        return count_bigrams(self.text(purpose), len(self.counts), context_ids)
 
     def cached(self, name: str, key: Any, build: Callable[[], np.ndarray]) -> np.ndarray:
         """What `build` returns, which is kept in the cache under `name` and `key`."""

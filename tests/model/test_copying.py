@@ -17,6 +17,7 @@ CLOSE = {"rtol": 1e-3, "atol": 1e-4, "check_dtype": False}
 def random_window(steps, past, size, scale=1.0):
     queries, keys = scale * torch.randn(3, steps, 8), torch.randn(3, steps, 8)
     all_keys, ids = torch.cat([torch.randn(3, past, 8), keys], 1), torch.randint(9, (3, past + steps)) ** 2 // 20
+    ids[ids == 3] = 4096  # in the kernel's bucket of word 0
     window = Window(queries, torch.randn(3, steps), keys, all_keys, ids, torch.randn(size), torch.randn(3, steps, 3))
     leaves = queries, window.sentinel, keys, window.by_distance, window.by_match
     return window, [part.requires_grad_() for part in leaves]

@@ -48,6 +48,8 @@ def run_heads(args: argparse.Namespace) -> None:
 def run_train(args: argparse.Namespace) -> None:
     config = read_config(args)
     from lmtrain.cli.bench.train import bench_train
+    from lmtrain.cli.launch import keep_freed_memory
 
+    keep_freed_memory()
     report = bench_train(config, args.steps)
     print(json.dumps(asdict(report)) if args.json else report)

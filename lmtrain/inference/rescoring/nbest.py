@@ -139,7 +139,7 @@ class ListRescorer:
     ) -> None:
         self._lists = [NBest(name, [*map(spoken.cleaned, texts)], costs.copy()) for name, texts, costs in lists]
         for column, model in enumerate(models, NETWORK):
-            lines = (("", text) for each in self._lists for text in each.texts)
+            lines = (text for each in self._lists for text in each.texts)
             scores = iter([-line.log_prob for line in score_lines(model, lines, policy, origin)])
             for each in self._lists:
                 each.costs[:, column] = list(islice(scores, len(each.texts)))

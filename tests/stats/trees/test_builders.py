@@ -70,7 +70,7 @@ def test_bigram_counts_across_chunks(monkeypatch):
     monkeypatch.setattr(sequences, "_CHUNK_TOKENS", 100)
     corpus, expected = toy_corpus(), np.zeros((62, 62), int)
     np.add.at(expected, (corpus.tokens[1:], corpus.tokens[:-1]), 1)
-    start, previous, times = corpus.bigrams("")
+    start, previous, times = sequences.count_bigrams(corpus.tokens, 62, None)
     assert np.array_equal(times, expected[np.repeat(np.arange(62), np.diff(start)), previous])
     assert len(times) == np.count_nonzero(expected)
 

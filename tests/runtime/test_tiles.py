@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+import torch
+
+from lmtrain.runtime.tiles import parallel_matmul, transpose
+from lmtrain.sparse.gradients import row_gradient
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (8, 3, 16), (7, 0, 15), (9, 40, 17), (50, 5, 70)])
+@pytest.mark.parametrize("order", "CF")
+def test_matmul_matches_numpy_on_any_number_of_threads_and_writes_only_its_result(sizes, order):
+    (rows, inner, columns), random = sizes, np.random.default_rng(0)
+    a = np.asarray(random.standard_normal((rows, inner), np.float32), order=order)
+    b = random.standard_normal((inner, columns), np.float32)
+    frames = np.full((2, rows + 2, columns + 2), 7, np.float32)
+    for threads, frame in enumerate(frames, 1):
+        parallel_matmul(frame[1:-1, 1:-1], a, b, threads)
+    np.testing.assert_allclose(frames[0], np.pad(a @ b, 1, constant_values=7), atol=1e-5)
+    assert np.array_equal(*frames)
+
+
+def test_transpose():
+    matrix, out = np.arange(450, dtype=np.float32).reshape(150, 3), np.empty((3, 150), np.float32)
+    transpose(out, matrix)
+    assert np.array_equal(out, matrix.T)
+
+
+@pytest.mark.parametrize("shape", [(9,), (9, 5), (9, 2, 3)])
+def test_repeated_rows_are_summed_as_torch_sums_them(shape):
+    rows, values = torch.randint(9, (40,)), torch.randn(40, *shape[1:])
+    ours = row_gradient(rows, values, torch.Size(shape))
+    assert torch.equal(ours.indices()[0], rows.unique())
+    torch.testing.assert_close(ours.to_dense(), torch.zeros(shape).index_add(0, rows, values))
