@@ -1,15 +1,29 @@
-# A perplexity of about 40 in fewer steps than gcide_fast: a wider tree, 4-gram features and a rate that stays high.
-extends: gcide_fast.yaml
+# A perplexity of about 40 on GCIDE's lines, from a seventh of one pass.
+extends: gcide_hsm.yaml
+data:
+  mode: sentences
+  seq_len: 64
+input:
+  name: features
+  classes: 128  # as many as the head has, so that words are clustered once
+  ngram_rows: 2e5
+encoder:
+  dim: 64
+  skip: true
 head:
   tree_width: 0.5
-  maxent_order: 4
+  copy_window: 64
+  copy_matches: 2
 optim:
-  lr: 0.032
-  embedding_lr_scale: 0.7
-  maxent_lr: 0.06
+  lr: 0.02
+  embedding_lr_scale: 0.5
+  ngram_lr: 6e-3
   beta1: 0
-  beta2: 0.99
+  beta2: 0.9
   rowwise: true
-  hold: 0.5
+  warmup_steps: 10
+  hold: 0.6
 trainer:
-  max_steps: 560
+  precision: 32-true
+  max_epochs: null
+  max_steps: 230

@@ -18,4 +18,4 @@ optim:
   hold: 0.4
 trainer:
   precision: auto
-  max_time: 76
+  max_time: 79

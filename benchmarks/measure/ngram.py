@@ -62,9 +62,7 @@ def main() -> None:
         timed("lmplz to ARPA", ["lmplz", "-o", "5", "-S", "2G", "--text", "train.txt", "--arpa", "theirs.arpa"])
         ours, theirs = open_scorer("ours.ngram"), kenlm.Model("theirs.arpa")
         scorers = {
-            "lmtrain": lambda lines: sum(
-                line.log_prob for line in score_lines(ours, lines, UnknownPolicy("unk"))
-            ),
+            "lmtrain": lambda lines: sum(line.log_prob for line in score_lines(ours, lines, UnknownPolicy("unk"))),
             "kenlm": lambda lines: sum(map(theirs.score, lines)) * math.log(10),
         }
         for label, total in scorers.items():

@@ -120,7 +120,7 @@ def preload(module: str) -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc would give a step's large tensors back to the system, and the next step would fault their pages in again."""
+    """glibc would give a step's large tensors back to the system, and the next step would fault them in again."""
     if platform.libc_ver()[0] == "glibc":
         for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(setting, _KEPT_BYTES)

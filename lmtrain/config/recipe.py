@@ -33,15 +33,16 @@ class _Sizes(NamedTuple):
     ngram_lr: float
     classes: float
     copy_window: float
+    copy_matches: float
 
 
 _BY_BYTES = {
-    1e3: _Sizes(32, 1, 16, 16, 0.6, 4, 0.007, 5e-4, 64, 512),
-    1e4: _Sizes(64, 8, 32, 16, 0.6, 5, 0.007, 5e-4, 64, 512),
-    2e5: _Sizes(96, 16, 32, 5, 0.75, 3, 0.02, 1e-3, 64, 512),
-    5e6: _Sizes(192, 64, 32, 3, 0.9, 3, 0.02, 1e-3, 128, 512),
-    7e7: _Sizes(256, 128, 32, 1, 1, 3, 0.04, 3e-3, 128, 1024),
-    1e9: _Sizes(384, 128, 32, 1, 1, 3, 0.04, 3e-3, 128, 1024),
+    1e3: _Sizes(32, 1, 16, 16, 0.6, 4, 0.007, 5e-4, 64, 1024, 8),
+    1e4: _Sizes(64, 8, 32, 16, 0.6, 5, 0.007, 5e-4, 64, 2048, 8),
+    2e5: _Sizes(96, 16, 32, 5, 0.75, 3, 0.02, 1e-3, 64, 512, 3),
+    5e6: _Sizes(192, 64, 32, 3, 0.9, 3, 0.02, 1e-3, 128, 512, 3),
+    7e7: _Sizes(256, 128, 32, 1, 1, 3, 0.04, 3e-3, 128, 1024, 3),
+    1e9: _Sizes(384, 128, 32, 1, 1, 3, 0.04, 3e-3, 128, 1024, 3),
 }
 _WINDOW_STEP = 256
 _LEAST_BF16_WIDTH = 128  # below this, a CPU gains too little from it
@@ -80,7 +81,7 @@ def recipe_for(config: Config, given: Layer) -> Layer:
             "replacement": False,
             # Copying would show a two-sided encoder its target.
             "copy_window": 0 if getattr(config.encoder_options, "two_sided", False) else copy_window,
-            "copy_matches": 3,
+            "copy_matches": round(sizes.copy_matches),
         },
         "optim": {
             "lr": _rounded(min(0.012, 0.1 / math.sqrt(dim)) / (3 if has_window else 1)),

@@ -74,14 +74,9 @@ class Score(NamedTuple):
             yield from zip(words, log_probs.round(6).tolist(), (ids >= UNKNOWN).tolist(), strict=True)
 
 
-def score_lines(
-    scorer: Scorer, lines: Iterable[str], policy: UnknownPolicy, origin: object = None
-) -> Iterator[Score]:
+def score_lines(scorer: Scorer, lines: Iterable[str], policy: UnknownPolicy, origin: object = None) -> Iterator[Score]:
     """With an `origin` to name, it warns at the end if most words were unknown."""
-    return (
-        score
-        for _, score in _scored(scorer, _blocks(lines, len), lambda line: [line], policy, origin)
-    )
+    return (score for _, score in _scored(scorer, _blocks(lines, len), lambda line: [line], policy, origin))
 
 
 def score_documents(

@@ -21,6 +21,9 @@ if TYPE_CHECKING:  # n-gram models run kernels without torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# A call that isn't inlined may reach any of several compiled copies, which order their sums differently. A run that
+# compiles its kernels would then differ in its last bits from one that loads them.
+_OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "error_model": "numpy", "forceinline": True}
 # Reordering sums lets loops vectorise. The flags that assume finite numbers stay off, so a NaN is still seen.
 _FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
 
@@ -38,12 +41,12 @@ _is_child = False
 
 
 def compiled(function: Function) -> Function:
-    return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
+    return numba.njit(**_OPTIONS)(function)
 
 
 def parallel(function: Function) -> Function:
     """For a function whose `prange` loop hands work to `inner` functions. A forked process gets a serial version."""
-    threaded = numba.njit(cache=True, nogil=True, error_model="numpy", parallel=True)(function)
+    threaded = numba.njit(**_OPTIONS, parallel=True)(function)
     twin = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
     twin.__qualname__ = f"{function.__qualname__}_serial"  # numba's cache tells functions apart by name
     serial = compiled(twin)
@@ -58,7 +61,7 @@ def parallel(function: Function) -> Function:
 
 def inner(function: Function) -> Function:
     """For hot code that allocates nothing. Without reference counts, threads share no cache line."""
-    return numba.njit(cache=True, nogil=True, error_model="numpy", fastmath=_FAST_MATH, _nrt=False)(function)
+    return numba.njit(**_OPTIONS, fastmath=_FAST_MATH, _nrt=False)(function)
 
 
 def threads() -> int:

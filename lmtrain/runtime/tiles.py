@@ -10,14 +10,12 @@ import numba
 import numpy as np
 from llvmlite import ir
 from llvmlite.binding import get_host_cpu_features
-from numba import prange
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from lmtrain.runtime import jit
 
 _ROWS = 8 if get_host_cpu_features().get("avx512f") else 6  # as many as the registers hold
-_BLOCK_ROWS = 8 * _ROWS  # of the left factor, which stay in the nearest cache
 _LANES = 16
 _FLOATS, _MASK = ir.VectorType(ir.FloatType(), _LANES), ir.VectorType(ir.IntType(1), _LANES)
 _ALIGNMENT = cgutils.int32_t(4)
@@ -109,12 +107,3 @@ def transpose(out: np.ndarray, matrix: np.ndarray) -> None:
             line = out[column, start:]
             for row in range(len(block)):
                 line[row] = block[row, column]
-
-
-@jit.parallel
-def parallel_matmul(out: np.ndarray, a: np.ndarray, b: np.ndarray, threads: int) -> None:
-    for thread in prange(threads):
-        first, stop = len(out) * thread // threads, len(out) * (thread + 1) // threads
-        for start in range(first, stop, _BLOCK_ROWS):
-            rows = slice(start, min(start + _BLOCK_ROWS, stop))
-            matmul(out[rows], a[rows], b)

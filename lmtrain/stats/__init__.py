@@ -17,7 +17,6 @@ import numpy as np
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import atomic_write, digest
 
-
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 

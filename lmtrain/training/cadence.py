@@ -13,6 +13,7 @@ from lmtrain.runtime.console import say
 from lmtrain.storage.run_state import Progress
 from lmtrain.training.schedule import Limits
 
+_SETTLING_TIME = 0.1  # the first steps compile, and touch their tables' pages for the first time
 _MEASURED_TIME, _MEASURED_STEPS = 0.2, 5
 _USED_TIME = 0.97  # the pace may slow
 
@@ -54,13 +55,13 @@ class Cadence(Callback):
 class TimeLimit(Timer):
     """Stops at `trainer.max_time`, and shortens the rate's decay if the run would otherwise be cut off.
 
-    That is planned once, in steps, from the pace in the first fifth of the time. A resumed run keeps the plan.
+    That is planned once, in steps, from the pace in the second tenth of the time. A resumed run keeps the plan.
     """
 
     def __init__(self, limits: Limits) -> None:
         super().__init__(timedelta(seconds=limits.max_seconds or 0), verbose=False)
         self._limits, self._seconds, self._poll = limits, limits.max_seconds or 0.0, ranks.Poll()
-        self._first: tuple[int, float] | None = None  # a step and its time. Not step 0, which compiles
+        self._first: tuple[int, float] | None = None  # the step and the time from which the pace is measured
 
     @property
     def state_key(self) -> str:
@@ -78,6 +79,8 @@ class TimeLimit(Timer):
             return
         elapsed, measured = (seconds / trainer.world_size for seconds in sums)
         trainer.should_stop |= elapsed >= self._seconds
+        if elapsed < _SETTLING_TIME * self._seconds:
+            self._first = progress.step, own
         steps, left = progress.step - self._first[0], _USED_TIME * self._seconds - elapsed
         is_due = elapsed > _MEASURED_TIME * self._seconds and steps >= _MEASURED_STEPS and left > 0
         if is_due and pl_module.schedule.can_end_sooner and not self._limits.planned(progress):

@@ -2,21 +2,19 @@ import numpy as np
 import pytest
 import torch
 
-from lmtrain.runtime.tiles import parallel_matmul, transpose
+from lmtrain.runtime.tiles import matmul, transpose
 from lmtrain.sparse.gradients import row_gradient
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (8, 3, 16), (7, 0, 15), (9, 40, 17), (50, 5, 70)])
 @pytest.mark.parametrize("order", "CF")
-def test_matmul_matches_numpy_on_any_number_of_threads_and_writes_only_its_result(sizes, order):
+def test_matmul_matches_numpy_and_writes_only_its_result(sizes, order):
     (rows, inner, columns), random = sizes, np.random.default_rng(0)
     a = np.asarray(random.standard_normal((rows, inner), np.float32), order=order)
     b = random.standard_normal((inner, columns), np.float32)
-    frames = np.full((2, rows + 2, columns + 2), 7, np.float32)
-    for threads, frame in enumerate(frames, 1):
-        parallel_matmul(frame[1:-1, 1:-1], a, b, threads)
-    np.testing.assert_allclose(frames[0], np.pad(a @ b, 1, constant_values=7), atol=1e-5)
-    assert np.array_equal(*frames)
+    frame = np.full((rows + 2, columns + 2), 7, np.float32)
+    matmul(frame[1:-1, 1:-1], a, b)
+    np.testing.assert_allclose(frame, np.pad(a @ b, 1, constant_values=7), atol=1e-5)
 
 
 def test_transpose():

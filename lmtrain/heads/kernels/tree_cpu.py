@@ -20,13 +20,11 @@ from lmtrain.runtime import jit
 from lmtrain.runtime.arithmetic import product
 from lmtrain.runtime.jit import add_scaled, add_scaled4, dot4, row_logits
 from lmtrain.runtime.limits import first_order, operator
-from lmtrain.runtime.tiles import parallel_matmul
 from lmtrain.sparse import buffers
 from lmtrain.sparse.gradients import row_gradient
 from lmtrain.stats.trees import Layout
 
 _BLAS_ROOT_WIDTH = 32
-_MOST_TILED_WORK = 1 << 26  # multiplications. Below this, a library spends too long on packing or compiling
 _CHUNK = 16  # threads take turns at this many tokens or groups, since frequent words' paths are short
 _ONE = np.float32(1)
 
@@ -229,20 +227,12 @@ def _root_in_blas(plan: Plan) -> int:
     return int(plan.row_start[1]) if plan.row_start[1] >= _BLAS_ROOT_WIDTH else 0
 
 
-def _multiply(out: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """Writes `a @ b` into `out`, and returns it."""
-    if a.numel() * b.shape[1] > _MOST_TILED_WORK:
-        return out.copy_(product(a, b))
-    parallel_matmul(out.numpy(), a.detach().numpy(), jit.array(b), jit.threads())
-    return out
-
-
 def _losses(hidden: Tensor, weight: Tensor, bias: Tensor, extra: Tensor, plan: Plan, train: bool) -> tuple[Tensor, ...]:
     """(the losses, the errors, the gradient of each token's own loss by its hidden state)."""
     errors, loss = buffers.empty(plan.logits), hidden.new_empty(len(hidden))
     unscaled = buffers.empty(len(hidden), hidden.shape[1] if train else 0)
     if root := _root_in_blas(plan):
-        _multiply(errors[: len(hidden) * root].view(-1, root), hidden, weight[:root].T)
+        errors[: len(hidden) * root] = product(hidden, weight[:root].T).view(-1)
     arrays = map(jit.array, (hidden, weight, bias, extra, errors, loss, unscaled))
     _forward(plan, root > 0, *arrays, jit.threads())  # type: ignore[call-arg, arg-type]
     return loss, errors, unscaled
@@ -258,8 +248,8 @@ def _gradients(
     if root := _root_in_blas(plan):
         root_errors = buffers.empty(len(hidden), root)
         torch.mul(errors[: root_errors.numel()].view(-1, root), scale[:, None], out=root_errors)
-        grad_hidden += _multiply(buffers.empty(*hidden.shape), root_errors, weight[:root])
-        _multiply(grad_rows[:root], root_errors.T, hidden)
+        grad_hidden += product(root_errors, weight[:root])
+        grad_rows[:root] = product(root_errors.T, hidden)
         torch.sum(root_errors, 0, out=grad_bias[:root])
     arrays = map(jit.array, (hidden, errors, scale, grad_rows, grad_bias))
     _backward(plan, int(root > 0), *arrays, jit.threads())  # type: ignore[call-arg, arg-type]
