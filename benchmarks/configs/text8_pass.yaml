@@ -5,7 +5,8 @@ data:
 input:
   ngram_rows: 8e5
 encoder:
-  dim: 176
+  dim: 256
+  projection: 128
 head:
   maxent_size: 6e7
   copy_window: 2048

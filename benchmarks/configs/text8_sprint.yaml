@@ -6,7 +6,8 @@ input:
   classes: 105  # as many as the head has, so that words are clustered once
   ngram_rows: 4e5
 encoder:
-  dim: 64
+  dim: 96
+  projection: 64
 head:
   tree_width: 0.5
   maxent_size: 3e7
@@ -18,4 +19,4 @@ optim:
   hold: 0.4
 trainer:
   precision: auto
-  max_time: 79
+  max_time: 76

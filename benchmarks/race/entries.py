@@ -46,8 +46,7 @@ RACES = {
             "faster-rnnlm, sigmoid": Entry(f"{_RNNLM} -hidden-type sigmoid -alpha 0.1", True, "faster_rnnlm"),
             "faster-rnnlm, GRU": Entry(f"{_RNNLM} -hidden-type gru -alpha 0.05", True, "faster_rnnlm"),
             "gcide_sprint": Entry("gcide_sprint"),
-            "gcide_sprint, 720 steps": Entry("gcide_sprint trainer.max_steps=720"),
-            "gcide_sprint, 1,000 steps": Entry("gcide_sprint trainer.max_steps=1000 optim.lr=0.025"),
+            "gcide_sprint, 340 steps": Entry("gcide_sprint trainer.max_steps=340"),
         },
     ),
     "head": Race(

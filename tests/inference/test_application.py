@@ -99,7 +99,8 @@ def test_generated_words_follow_the_shaped_distribution(fit, options):
     probs *= np.cumsum(probs) - probs < options.get("top_p", 1) * probs.sum()
     found = Counter(model.generate("a0", max_tokens=1, seed=seed, **options)[3:] or "<eos>" for seed in range(draws))
     for word, expected in zip(words, draws * probs / probs.sum(), strict=True):
-        assert abs(found.pop(word, 0) - expected) <= 4 * math.sqrt(expected) + (expected > 0)
+        count, share = found.pop(word, 0), expected / draws
+        assert math.comb(draws, count) * share**count * (1 - share) ** (draws - count) > 1e-6
     assert not found
 
 

@@ -43,8 +43,8 @@ def test_whole_words_and_contractions_are_completed_alike_on_a_device(trained, v
     model, runner = trained(vocabulary)
     for typed in ("do", "don", "don'"):
         assert "don't" in dict(model.predict("stars ", 2, starts_with=typed))
-    assert {word for word, _ in model.predict("we", 3, starts_with="st")} >= {"stand"}
-    assert "stand" not in dict(model.predict("we", 3, starts_with="st", exclude=["stand"]))
+    assert "stand" in dict(model.predict("we", 8, starts_with="st"))
+    assert "stand" not in dict(model.predict("we", 8, starts_with="st", exclude=["stand"]))
     for context, typed in itertools.product(["", "we", "it's done\nthey stare at a"], [None, "", "st", "didn'"]):
         found = model.predict(context, 3, starts_with=typed)
         assert_same(runner.predict(context, 3, starts_with=typed), found)

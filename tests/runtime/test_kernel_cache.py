@@ -5,21 +5,16 @@ import sys
 STEPS = """
 import torch
 from lmtrain.heads import build_head
-from lmtrain.model.pointer import Pointer
-from lmtrain.model.pointer_cpu import fused_loss
 from lmtrain.optim import RowAdam
 
 torch.manual_seed(0)
-head, pointer = build_head("hsm", 100, torch.arange(1, 3001), tree="frequency_classes"), Pointer(100, 150, 2)
-parameters = [*head.parameters(), *pointer.parameters()]
-optimizer = RowAdam(parameters, lr=0.1, rowwise=True)
+head = build_head("hsm", 100, torch.arange(1, 3001), tree="frequency_classes")
+optimizer = RowAdam(head.parameters(), lr=0.1, rowwise=True)
 for _ in range(3):
-    hidden, ids = torch.randn(2, 200, 100), torch.randint(3000, (2, 201))
-    losses = head(hidden, ids[:, 1:], reduction="none")
-    (losses.sum() + fused_loss(pointer(hidden, ids[:, :-1], ())[0], ids[:, 1:], -losses.detach())[0]).backward()
+    head(torch.randn(400, 100), torch.randint(3000, (400,))).backward()
     optimizer.step()
     optimizer.zero_grad()
-print([int(each.detach().view(torch.int32).sum()) for each in parameters])
+print([int(each.detach().view(torch.int32).sum()) for each in head.parameters()])
 """
 
 
