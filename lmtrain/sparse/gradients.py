@@ -27,7 +27,7 @@ def row_gradient(
 
 
 def _summed(rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """As `coalesce` does it, in a third of the time."""
+    """The distinct rows and their sums, as `coalesce` finds them more slowly."""
     ids, count = jit.array(rows.long()), len(rows)
     # Unique keys, so that numpy's vectorised sort can stand in for a stable one.
     distinct, sums = _sum_sorted(np.sort(ids * count + np.arange(count)), jit.array(values).reshape(count, -1))
