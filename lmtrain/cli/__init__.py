@@ -70,11 +70,19 @@ def _write_utf8() -> None:
             stream.reconfigure(encoding="utf-8", errors="lmtrain")
 
 
+def _configure_torch() -> None:
+    """Its libraries read these once, as they load."""
+    # Huge pages spare most of the page faults in large tensors.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # An idle OpenMP thread would spin for milliseconds. Two runs on the same cores then each take 100 times as long.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     _write_utf8()
     args = parse(argv)
-    # Huge pages spare most of the page faults in large tensors. torch reads this once, as it loads.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    _configure_torch()
     try:
         return args.run(args) or 0
     except BrokenPipeError:

@@ -30,6 +30,7 @@ class _Sizes(NamedTuple):
     kept: float  # by dropout
     maxent_order: float
     maxent_lr: float
+    maxent_size: float
     ngram_lr: float
     classes: float
     copy_window: float
@@ -37,12 +38,12 @@ class _Sizes(NamedTuple):
 
 
 _BY_BYTES = {
-    1e3: _Sizes(32, 1, 16, 16, 0.6, 4, 0.007, 5e-4, 64, 1024, 8),
-    1e4: _Sizes(64, 8, 32, 16, 0.6, 5, 0.007, 5e-4, 64, 2048, 8),
-    2e5: _Sizes(96, 16, 32, 5, 0.75, 3, 0.02, 1e-3, 64, 512, 3),
-    5e6: _Sizes(192, 64, 32, 3, 0.9, 3, 0.02, 1e-3, 128, 512, 3),
-    7e7: _Sizes(256, 128, 32, 1, 1, 3, 0.04, 3e-3, 128, 1024, 3),
-    1e9: _Sizes(384, 128, 32, 1, 1, 3, 0.04, 3e-3, 128, 1024, 3),
+    1e3: _Sizes(32, 1, 16, 12, 0.8, 7, 0.03, 2e5, 5e-4, 64, 1024, 8),
+    1e4: _Sizes(64, 8, 32, 10, 0.8, 7, 0.03, 1e6, 5e-4, 64, 1024, 8),
+    2e5: _Sizes(96, 24, 32, 6, 0.8, 5, 0.04, 4e6, 1e-3, 64, 512, 5),
+    5e6: _Sizes(160, 64, 32, 3, 0.92, 5, 0.06, 3e7, 1e-3, 128, 512, 5),
+    7e7: _Sizes(256, 128, 32, 1, 1, 3, 0.04, 1e8, 3e-3, 128, 1024, 3),
+    1e9: _Sizes(384, 128, 32, 1, 1, 3, 0.04, 2.7e8, 3e-3, 128, 1024, 3),
 }
 _WINDOW_STEP = 256
 _LEAST_BF16_WIDTH = 128  # below this, a CPU gains too little from it
@@ -78,6 +79,7 @@ def recipe_for(config: Config, given: Layer) -> Layer:
         "head": {
             "tree": "learned_classes",
             "maxent_order": round(sizes.maxent_order),
+            "maxent_size": round(_rounded(sizes.maxent_size)),
             "replacement": False,
             # Copying would show a two-sided encoder its target.
             "copy_window": 0 if getattr(config.encoder_options, "two_sided", False) else copy_window,
@@ -106,12 +108,12 @@ def recipe_for(config: Config, given: Layer) -> Layer:
         known = _keys_of(section, getattr(config, section).name) | set(COPYING_KEYS)
         recipe[section] = {key: value for key, value in recipe[section].items() if key in known}
     if "tree" not in recipe["head"]:  # a head that scores many words for a token would spend most of its time on these
-        recipe["head"].pop("maxent_order", None)
+        recipe["head"] = {key: value for key, value in recipe["head"].items() if not key.startswith("maxent")}
     return recipe
 
 
-def _rounded(rate: float) -> float:
-    return float(f"{rate:.2g}")
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")
 
 
 def _keys_of(section: str, name: str) -> set[str]:

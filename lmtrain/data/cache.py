@@ -35,7 +35,7 @@ from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import checksum, digest, read_text
 
-_VERSION = 4  # part of every key, so a new layout never meets an old folder
+_VERSION = 5  # part of every key, so a new layout never meets an old folder
 _STREAM_HELD_OUT_WORDS = 10_000_000  # of which one row in a hundred is held out
 
 

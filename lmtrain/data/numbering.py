@@ -32,12 +32,14 @@ from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
 
 _DEFAULT_PIECES, _FEWEST_PIECES = 32_000, 300
-_FEWEST_CHARACTERS = 60_000  # from which pieces are learned
+_FEWEST_CHARACTERS = 35_000  # from which pieces are learned
 _PIECES_BY_ROOT = 4  # times the square root of the text's length
 _CHARACTERS_A_WORD = 6  # turns data.sample_words into an amount of text, in scripts with or without spaces
 _SPACING_CHARACTERS = 1 << 20
-# `split=auto` looks at more and more text. It gives up on words above the second share of unknown tokens.
-_AUTO_STAGES = ((1 << 21, 0.15), (1 << 25, 0.02))
+# `split=auto` reads a little text, and then more unless the share of unknown words is hopeless.
+_AUTO_CHARACTERS, _HOPELESS = (1 << 21, 1 << 25), 0.15
+# An unknown word is dear to spell, so pieces soon cost fewer bits. Text that comes tokenised gets more leeway.
+_MOST_UNKNOWN = {"whitespace": 0.02, "words": 0.005}
 _LEAST_NEW_COUNT = 2  # words that come once stay unknown, and so teach how likely an unknown word is
 _SPACE = BYTE_LETTERS[ord(" ")]
 
@@ -162,26 +164,32 @@ def choose_tokens(vocab: VocabConfig, source: Source) -> tuple[Splitting, VocabC
     """Settles `split=auto`: words as they stand, words apart from punctuation, or else learned pieces or characters."""
     splitting = Splitting("whitespace" if vocab.split == "auto" else vocab.split, vocab.lowercase, vocab.normalize)
     if vocab.split == "auto" and not (vocab.file or vocab.tokenizer or vocab.learn):
-        in_words = replace(splitting, split="words")
-        if _unknown_share(splitting, source, vocab) <= _AUTO_STAGES[-1][1]:
-            return splitting, vocab
-        if (share := _unknown_share(in_words, source, vocab)) > _AUTO_STAGES[-1][1]:
-            characters = sum(len(row) for rows in _beginning(source, _AUTO_STAGES[-1][0]) for row in rows)
-            unit = "characters" if characters < _FEWEST_CHARACTERS else "pieces of words"
-            say(f"about {share:.0%} of the words would be unknown, so the text is split into {unit}")
-            if unit == "characters":
-                return replace(splitting, split=unit), vocab
-            pieces = min(round(_PIECES_BY_ROOT * math.sqrt(characters)), vocab.max_size or _DEFAULT_PIECES)
-            return splitting, replace(vocab, learn="bpe", max_size=max(pieces, _FEWEST_PIECES))
-        splitting = in_words
+        for split, most in _MOST_UNKNOWN.items():
+            if (share := _unknown_share(replace(splitting, split=split), source, vocab)) <= most:
+                break
+        else:
+            return _smaller_than_words(splitting, vocab, source, share)
+        splitting = replace(splitting, split=split)
     if splitting.split == "words":
         splitting = with_spacing(splitting, [row for rows in _beginning(source, _SPACING_CHARACTERS) for row in rows])
     return splitting, vocab
 
 
+def _smaller_than_words(
+    splitting: Splitting, vocab: VocabConfig, source: Source, unknown: float
+) -> tuple[Splitting, VocabConfig]:
+    characters = sum(len(row) for rows in _beginning(source, _AUTO_CHARACTERS[-1]) for row in rows)
+    unit = "characters" if characters < _FEWEST_CHARACTERS else "pieces of words"
+    say(f"about {unknown:.1%} of the words would be unknown, so the text is split into {unit}")
+    if unit == "characters":
+        return replace(splitting, split=unit), vocab
+    pieces = min(round(_PIECES_BY_ROOT * math.sqrt(characters)), vocab.max_size or _DEFAULT_PIECES)
+    return splitting, replace(vocab, learn="bpe", max_size=max(pieces, _FEWEST_PIECES))
+
+
 def _unknown_share(splitting: Splitting, source: Source, vocab: VocabConfig) -> float:
     """Of new text's tokens, estimated by leaving out each token in turn."""
-    for characters, hopeless in _AUTO_STAGES:
+    for characters in _AUTO_CHARACTERS:
         chunks, counts = Counter[str](), Counter[str]()
         for rows in _beginning(source, characters):
             chunks.update(" ".join(rows).split())
@@ -189,7 +197,7 @@ def _unknown_share(splitting: Splitting, source: Source, vocab: VocabConfig) -> 
             for word in words:
                 counts[word] += count
         known = sum(count for _, count in counts.most_common(vocab.max_size) if count > vocab.min_count)
-        if (share := 1 - known / max(1, counts.total())) > hopeless and counts:
+        if (share := 1 - known / max(1, counts.total())) > _HOPELESS and counts:
             break
     return share if counts else 0.0
 
