@@ -26,21 +26,25 @@ def row_gradient(
     return gradient.coalesce() if values.is_cpu else gradient
 
 
+def stable_order(ids: np.ndarray) -> np.ndarray:
+    """A stable `argsort`. The keys are made unique, so that numpy's vectorised sort will do."""
+    return np.sort(ids.astype(np.int64) * len(ids) + np.arange(len(ids))) % len(ids)
+
+
 def _summed(rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """The distinct rows and their sums, as `coalesce` finds them more slowly."""
-    ids, count = jit.array(rows.long()), len(rows)
-    # Unique keys, so that numpy's vectorised sort can stand in for a stable one.
-    distinct, sums = _sum_sorted(np.sort(ids * count + np.arange(count)), jit.array(values).reshape(count, -1))
+    ids = jit.array(rows.long())
+    distinct, sums = _sum_in_order(ids, stable_order(ids), jit.array(values).reshape(len(ids), -1))
     return torch.from_numpy(distinct), torch.from_numpy(sums).view(len(distinct), *values.shape[1:])
 
 
 @jit.compiled
-def _sum_sorted(keys: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    rows, sums, count = keys // len(keys), np.empty_like(values), 0
-    for i in range(len(keys)):
-        if count == 0 or rows[i] != rows[count - 1]:
-            rows[count], sums[count], count = rows[i], 0, count + 1
-        jit.add_scaled(sums[count - 1], np.float32(1), values[keys[i] % len(keys)])
+def _sum_in_order(ids: np.ndarray, order: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    rows, sums, count = np.empty_like(ids), np.empty_like(values), 0
+    for place in order:
+        if count == 0 or ids[place] != rows[count - 1]:
+            rows[count], sums[count], count = ids[place], 0, count + 1
+        jit.add_scaled(sums[count - 1], np.float32(1), values[place])
     return rows[:count], sums[:count]
 
 

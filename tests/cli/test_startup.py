@@ -30,9 +30,9 @@ def test_nothing_is_frozen_where_a_trainer_may_exist():
 
 
 @pytest.mark.parametrize(("given", "spins"), [({}, 1000), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0)])
-def test_idle_threads_soon_leave_their_cores_to_other_runs(texts, given, spins):
+def test_idle_threads_soon_leave_their_cores_to_other_runs(given, spins):
     env = {key: value for key, value in os.environ.items() if key not in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")}
     env |= given | {"OMP_DISPLAY_ENV": "VERBOSE"}
-    command = [sys.executable, "-m", "lmtrain", "tree", "stats", "missing.json"]
+    command = [sys.executable, "-m", "lmtrain", "eval", "missing"]
     shown = subprocess.run(command, env=env, capture_output=True, text=True).stderr
     assert f"GOMP_SPINCOUNT = '{spins}'" in shown

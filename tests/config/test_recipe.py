@@ -3,11 +3,13 @@
 import random
 import shutil
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 from lightning.pytorch import Callback
 from toy import TINY, assert_same_run, metrics, newest, toy_text
 
+from benchmarks.measure.text import write_splits
 from lmtrain import load_config
 from lmtrain.config import adapting, recipe
 from lmtrain.config.components import ENCODERS, HEADS, INPUTS
@@ -93,6 +95,27 @@ def test_tokens_are_words_unless_many_would_be_unknown(cli, marks, letters, expe
     cli("fit", "data.train=train.txt", *QUIET, "trainer.max_steps=1")
     vocabulary = newest("run").vocabulary
     assert ("bpe" if vocabulary.tokenizer_json else vocabulary.splitting.split) == expected
+
+
+@pytest.mark.parametrize(("every", "has_pieces"), [(30, True), (300, False)])
+def test_a_few_unknown_words_are_enough_to_choose_pieces(cli, every, has_pieces):
+    """Each word has two marks, so about one token in 3 × `every` is a word that comes once."""
+    chance = random.Random(0)
+    words = (f"rare{at}" if at % every == 0 else f"word{chance.randrange(100)}" for at in range(6000))
+    Path("train.txt").write_text(
+        "".join(f"{word}{chance.choice('.,;:!?')}{chance.choice('()[]{}')}\n" for word in words)
+    )
+    cli("fit", "data.train=train.txt", *QUIET, "trainer.max_steps=1")
+    assert bool(newest("run").vocabulary.tokenizer_json) == has_pieces
+
+
+def test_ten_kilobytes_are_learned_better_than_by_a_six_gram(cli):
+    Path("prose.txt").write_text((topics["execmodel"] + topics["import"])[:11_000])
+    keys = write_splits(Path("prose.txt"), Path("prose"))
+    cli("fit", *keys, *QUIET)
+    cli("ngram", *keys, "vocab.split=characters", "--order", 6, "--out", "six.ngram")
+    ours, theirs = (cli("eval", model, "--data", "prose/test.txt", "--json").json for model in ("run", "six.ngram"))
+    assert ours["bits_per_byte"] < theirs["bits_per_byte"]
 
 
 def test_a_run_of_the_plain_recipe_is_finished_by_the_same_command(cli, texts):

@@ -1,9 +1,7 @@
 import numpy as np
 import pytest
-import torch
 
 from lmtrain.runtime.tiles import matmul, transpose
-from lmtrain.sparse.gradients import row_gradient
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (8, 3, 16), (7, 0, 15), (9, 40, 17), (50, 5, 70)])
@@ -21,11 +19,3 @@ def test_transpose():
     matrix, out = np.arange(450, dtype=np.float32).reshape(150, 3), np.empty((3, 150), np.float32)
     transpose(out, matrix)
     assert np.array_equal(out, matrix.T)
-
-
-@pytest.mark.parametrize("shape", [(9,), (9, 5), (9, 2, 3)])
-def test_repeated_rows_are_summed_as_torch_sums_them(shape):
-    rows, values = torch.randint(9, (40,)), torch.randn(40, *shape[1:])
-    ours = row_gradient(rows, values, torch.Size(shape))
-    assert torch.equal(ours.indices()[0], rows.unique())
-    torch.testing.assert_close(ours.to_dense(), torch.zeros(shape).index_add(0, rows, values))

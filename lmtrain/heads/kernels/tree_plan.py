@@ -13,6 +13,7 @@ from torch import Tensor
 from lmtrain.heads.kernels.maxent import Features, Runs
 from lmtrain.runtime import jit
 from lmtrain.runtime.errors import InputError
+from lmtrain.sparse.gradients import stable_order
 from lmtrain.stats.trees import Layout
 
 _AHEAD = 8  # tokens. A large tree's arrays don't stay in cache
@@ -107,6 +108,4 @@ def make_plan(tree: Layout, target: np.ndarray, tokens: int) -> Plan:
     words = len(tree.leaf_rank)
     if not tokens or target.shape != (tokens,) or target.min() < 0 or target.max() >= words:
         raise InputError(f"target must hold an id from 0 to {words - 1} for each of the {tokens} hidden states")
-    # Unique keys, so that numpy's vectorised sort can stand in for a stable one.
-    keys = np.sort(tree.leaf_rank[target].astype(np.int64) * len(target) + np.arange(len(target)))
-    return _plan(tree, target, keys % len(target))
+    return _plan(tree, target, stable_order(tree.leaf_rank[target]))
