@@ -32,7 +32,7 @@ _CHOSEN: dict[str, tuple[Any, ...]] = {
     "head.copy_matches": (3, 5, 8),
     "optim.maxent_decay": (0, 0.1, 0.3),
     "optim.hold": (0, 0.3, 0.6),
-    "pieces": (0, 500, 1000, 2000, 4000, 8000, 16000),  # 0 for characters
+    "tokens": ("characters", "words", 500, 1000, 2000, 4000, 8000, 16000),  # a number is of BPE pieces
 }
 _KEYS_IN_A_TRIAL = 2
 
@@ -89,10 +89,10 @@ def search(text: Path, folder: Path, seconds: float) -> str:
 
 
 def _overrides(changes: dict[str, Any]) -> list[str]:
-    keys = [f"{key}={value}" for key, value in changes.items() if key != "pieces"]
-    if (pieces := changes.get("pieces")) is None:
-        return keys
-    return [*keys, "vocab.learn=bpe", f"vocab.max_size={pieces}"] if pieces else [*keys, "vocab.split=characters"]
+    keys = [f"{key}={value}" for key, value in changes.items() if key != "tokens"]
+    if isinstance(tokens := changes.get("tokens"), int):
+        return [*keys, "vocab.learn=bpe", f"vocab.max_size={tokens}"]
+    return [*keys, f"vocab.split={tokens}"] if tokens else keys
 
 
 def main() -> None:
