@@ -10,7 +10,7 @@ from lmtrain.runtime.errors import InputError
 
 _MOST_CLASSES = 4096
 
-TREES = ("huffman", "balanced", "random", "frequency_classes", "learned_classes", "learned_binary")
+TREES = ("auto", "huffman", "balanced", "random", "frequency_classes", "learned_classes", "learned_binary")
 PROPOSALS = ("unigram", "log_uniform", "uniform")
 
 
@@ -214,7 +214,11 @@ class SoftmaxOptions(MaxentOptions):
 class HsmOptions(MaxentOptions):
     """Hierarchical softmax over a word tree."""
 
-    tree: str = option("huffman", f"{', '.join(TREES)}, or a file's path")
+    tree: str = option(
+        "auto",
+        f"{', '.join(TREES)}, or a file's path; auto is learned_classes where there is text to learn from, "
+        "else huffman",
+    )
     arity: int = option(2, "children of a node in huffman, balanced and random trees", least=2)
     tree_width: float = option(1.0, "scales the width of class trees: wider is slower and more accurate", above=0)
     word_vectors: str | None = option(None, "for learned_binary: a word2vec or GloVe text file to cluster")

@@ -40,6 +40,8 @@ def build_tree(options: HsmOptions, corpus: Corpus) -> Tree:
         return counted.balanced(corpus.by_frequency, options.arity)
     if options.word_vectors and kind != "learned_binary":
         raise InputError(f"word_vectors are for tree=learned_binary, but the tree is {kind}")
+    if kind == "auto":
+        kind = "huffman" if corpus.tokens is None else "learned_classes"
     if kind == "huffman":
         return counted.huffman(unigram, options.arity)
     if kind == "random":
