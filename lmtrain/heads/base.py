@@ -195,6 +195,11 @@ class Head(StoredHead):
         is_same_head = earlier.kind is type(self) and earlier.growth.keeps_ids and not earlier.changed
         return earlier.fitting(self) | self._identity_state() if is_same_head else {}
 
+    @classmethod
+    def as_softmax(cls, earlier: SourceComponent) -> tuple[Tensor, Tensor] | None:
+        """The rows [V, dim] and biases [V] from which a plain softmax can continue an earlier head of this class."""
+        return None
+
     def _identity_state(self) -> dict[str, Tensor]:
         """The entries that describe this run's head and text. They are never copied from an earlier model."""
         return {"counts": self.counts, "settings": self.settings}
@@ -202,6 +207,10 @@ class Head(StoredHead):
     def tie_weights(self, embeddings: nn.Parameter) -> None:
         """Uses the input's [V, dim] matrix as the output rows."""
         raise InputError(f"weights can't be tied: {type(self).__name__} has no full-width row for each token")
+
+    def tied_embeddings(self) -> nn.Module | None:
+        """For `head.tie` in a head without a row for each word: a module that maps ids to embeddings, or None."""
+        return None
 
     def compute_pair_log_probs(self, hidden: Tensor, owner: Tensor, ids: Tensor, context: Tensor) -> Tensor:
         """[M] the log-probability of `ids[m]` given `hidden[owner[m]]`. `owner` is sorted, and covers every state."""

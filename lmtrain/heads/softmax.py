@@ -66,14 +66,15 @@ class FlatHead(MaxentHead):
         return scores if features is None else scores + features.of_targets(target)
 
     def carried_state(self, earlier: SourceComponent) -> dict[str, Tensor]:
-        """Copies the output rows from a head of the same class, or between any two that train a plain softmax."""
-        if not (earlier.kind is type(self) or (self.is_plain_softmax and earlier.kind.is_plain_softmax)):
+        """Copies the output rows from a head of the same class. A plain softmax also continues other heads."""
+        carried = super().carried_state(earlier) | self._identity_state()
+        if earlier.kind is type(self) or (self.is_plain_softmax and earlier.kind.is_plain_softmax):
+            rows = earlier.state["table.weight"], earlier.state["table.bias"]
+            carried |= self._carried_maxent_state(earlier)
+        elif not (self.is_plain_softmax and (rows := earlier.kind.as_softmax(earlier))):
             return {}
-        table = {
-            "table.weight": earlier.growth.rows(earlier.state["table.weight"]),
-            "table.bias": earlier.growth.biases(earlier.state["table.bias"]),
-        }
-        return super().carried_state(earlier) | self._identity_state() | table | self._carried_maxent_state(earlier)
+        weight, bias = rows
+        return carried | {"table.weight": earlier.growth.rows(weight), "table.bias": earlier.growth.biases(bias)}
 
     def tie_weights(self, embeddings: nn.Parameter) -> None:
         if isinstance(embeddings, BandWeights):

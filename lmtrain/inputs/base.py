@@ -57,14 +57,27 @@ class Input(nn.Module):
         """The `state_dict` entries to copy from the input of the model in `run.init_from`. Tables are unsharded."""
         is_alike = earlier.kind is type(self) and earlier.growth.keeps_ids and not earlier.changed
         state = earlier.fitting(self) if is_alike else {}
-        if self.word_table is not None and earlier.kind.word_table is not None:
-            own, theirs = (f"{table}.weight".lstrip(".") for table in (self.word_table, earlier.kind.word_table))
+        own = self.word_table_name()
+        theirs = earlier.kind.word_table_name()
+        if own in self.state_dict() and theirs in earlier.state:
             state[own] = earlier.growth.rows(earlier.state[theirs])
         return state
+
+    @classmethod
+    def word_table_name(cls) -> str:
+        """The word table's entry in a `state_dict`. It is absent under a tied tree, and "" for an input without one."""
+        return "" if cls.word_table is None else f"{cls.word_table}.weight".lstrip(".")
 
     def tied_weights(self) -> nn.Parameter:
         """The [V, dim] matrix that `head.tie` shares with the head."""
         raise InputError(f"weights can't be tied: {type(self).__name__} has no full-width row for each token")
+
+    def with_words(self, words: nn.Module) -> "Input":
+        """For a tied tree: this input, with `words` in the place of its `word_table`."""
+        if not self.word_table:
+            raise InputError(f"weights can't be tied: {type(self).__name__} has no word table for a tree to replace")
+        self.set_submodule(self.word_table, words, strict=True)
+        return self
 
     @torch.no_grad()
     def word_vectors(self) -> Tensor:

@@ -121,7 +121,7 @@ class FeaturesInput(Input):
         if not self.history:
             return self._add_word_features(self.words(ids), ids)
         rows = self._ngram_rows(ids, before)
-        if not self.words.is_sharded:
+        if not (isinstance(self.words, Table) and self.words.is_sharded):
             return sum(self.ngrams(rows), self._add_word_features(self.words(ids), ids))
         (found,) = self.words.exchange.fetch([ids, rows], [[self.words.weight], [self.ngrams.weight]], sparse=True)
         return self._add_word_features(found.view(-1, *ids.shape, self.dim).sum(0), ids)
@@ -159,7 +159,7 @@ class FeaturesInput(Input):
 
     @torch.no_grad()
     def word_vectors(self) -> Tensor:
-        ids = torch.arange(self.vocab_size, device=self.words.weight.device)
+        ids = torch.arange(self.vocab_size, device=next(self.words.parameters()).device)
         return torch.cat([self._add_word_features(self.words(block), block) for block in ids.split(_BLOCK_WORDS)])
 
     def _add_word_features(self, embedded: Tensor, ids: Tensor) -> Tensor:

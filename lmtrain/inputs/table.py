@@ -59,3 +59,24 @@ class TableInput(Table, Input):
 
     def tied_weights(self) -> nn.Parameter:
         return self.weight
+
+    def with_words(self, words: nn.Module) -> Input:
+        """A subclass may compute more than a lookup, which would be lost."""
+        return TiedInput(self, words) if type(self) is TableInput else super().with_words(words)
+
+
+class TiedInput(Input):
+    """What is left of a `TableInput` whose embeddings come from the head."""
+
+    onnx_form = "table"
+    is_capturable = True
+
+    def __init__(self, table: TableInput, words: nn.Module) -> None:
+        nn.Module.__init__(self)
+        self.dim = table.dim
+        self.vocab_size = table.vocab_size
+        self.options = table.options
+        self.words = words
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.words(ids)

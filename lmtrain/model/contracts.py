@@ -22,7 +22,7 @@ from lmtrain.config.schema import COMPONENTS, Architecture
 from lmtrain.encoders.base import Encoder, State
 from lmtrain.heads.base import Head
 from lmtrain.inputs.base import Input
-from lmtrain.model.language_model import LanguageModel, build_model
+from lmtrain.model.language_model import LanguageModel, build_model, tied
 from lmtrain.runtime.arithmetic import autocast, true_float32
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
@@ -145,7 +145,7 @@ def _new_copy(section: str, model: LanguageModel, architecture: Architecture, co
         return component(model.encoder.dim, corpus, options if model.is_causal else component.without_history(options))
     head = component(model.encoder.dim, corpus, options)
     if architecture.tie:
-        head.tie_weights(_new_copy("input", model, architecture, corpus).tied_weights())
+        tied(_new_copy("input", model, architecture, corpus), head)
     return head
 
 

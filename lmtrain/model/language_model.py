@@ -11,6 +11,7 @@ from lmtrain.config.components import ENCODERS, HEADS, INPUTS
 from lmtrain.config.schema import Architecture
 from lmtrain.encoders.base import Encoder, State
 from lmtrain.heads.base import Head
+from lmtrain.heads.tree.tied import PathSums
 from lmtrain.inputs.base import Input
 from lmtrain.model.copying.pointer import Pointer, Window
 from lmtrain.model.copying.positions import WindowPositions
@@ -41,6 +42,14 @@ def _placements(architecture: Architecture) -> tuple[bool, bool]:
     return (is_either, is_either) if architecture.tie else (input_, head)
 
 
+def tied(embedding: Input, head: Head) -> Input:
+    """Makes the two share their rows, and returns the input to use. A tree holds them, and otherwise the input does."""
+    if (words := head.tied_embeddings()) is not None:
+        return embedding.with_words(words)
+    head.tie_weights(embedding.tied_weights())
+    return embedding
+
+
 def _require_table(part: nn.Module, name: str) -> None:
     if not any(isinstance(module, Table) for module in part.modules()):
         raise InputError(f"the {name} has no table that can be sharded")
@@ -68,7 +77,7 @@ class LanguageModel(nn.Module):
         if shards_head:
             _require_table(self.head, f"head {head.name}")
         if architecture.tie:
-            self.head.tie_weights(self.embedding.tied_weights())
+            self.embedding = tied(self.embedding, self.head)
         size = architecture.copy_window
         self.pointer = Pointer(self.encoder.dim, size, architecture.copy_matches) if size else None
 
@@ -92,7 +101,7 @@ class LanguageModel(nn.Module):
     def exchanges(self) -> list[Exchange]:
         """The sharded tables' row exchanges that can use fixed-size buffers. Other heads plan a batch on the CPU."""
         parts = [*self.embedding.modules(), *(self.head.modules() if self.head.has_static_loss else ())]
-        return [part.exchange for part in parts if isinstance(part, Table) and part.is_sharded]
+        return [part.exchange for part in parts if isinstance(part, Table | PathSums) and part.is_sharded]
 
     def sharded_rows(self) -> dict[str, int]:
         """The parameters of which this rank holds only its own rows, each with its number of rows on all ranks."""

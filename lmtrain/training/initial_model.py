@@ -7,12 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from lmtrain.config.schema import COMPONENTS, Architecture, Component, RunConfig
+from lmtrain.heads.tree.hsm import stored_tree
+from lmtrain.heads.tree.tied import PathSums
 from lmtrain.model.language_model import LanguageModel, build_model
 from lmtrain.runtime import ranks
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import portable
 from lmtrain.stats.corpus import Corpus, WordCounts
 from lmtrain.stats.growth import Growth, SourceComponent, growth_to, prefixed, state_under
+from lmtrain.stats.trees.word_rows import fitted_rows, path_sums
 from lmtrain.storage.checkpoint import Checkpoint
 
 
@@ -90,12 +93,33 @@ def _carried_state(
     own = ("embedding.", "head.") if theirs.encoder.name == ours.encoder.name else ("embedding.", "head.", "encoder.")
     others = {name: tensor for name, tensor in weights.items() if not name.startswith(own)}
     state = SourceComponent(type(model), others, frozenset(), growth).fitting(model)
-    state |= prefixed("embedding", model.embedding.carried_state(earlier("input", "embedding")))
-    state |= prefixed("head", model.head.carried_state(earlier("head", "head")))
+    their_head = earlier("head", "head")
+    state |= prefixed("head", model.head.carried_state(their_head))
+    state |= _carried_embeddings(model, earlier("input", "embedding"), their_head, "head.nodes.weight" in state)
     for alias, name in model.aliases().items():  # a tied table starts as the input's
         state.pop(alias, None)
         if name in state and theirs.tie:
             state[alias] = state[name]
+    return state
+
+
+def _carried_embeddings(
+    model: LanguageModel, their_input: SourceComponent, their_head: SourceComponent, keeps_tree: bool
+) -> dict[str, Tensor]:
+    """A tied tree holds the word embeddings in its rows, so they are converted if either model has one."""
+    table_name = their_input.kind.word_table_name()
+    table = their_input.state.get(table_name)
+    gain_name = f"{their_input.kind.word_table or 'words'}.gain"
+    state = {}
+    if table is None and gain_name in their_input.state:
+        gain = state[f"embedding.{gain_name}"] = their_input.state[gain_name]
+        table = path_sums(stored_tree(their_head.state), their_head.state["nodes.weight"])
+        their_input = replace(their_input, state={**their_input.state, table_name: gain * table})
+    state |= prefixed("embedding", model.embedding.carried_state(their_input))
+    is_tied_tree = any(isinstance(part, PathSums) for part in model.embedding.modules())
+    if is_tied_tree and not keeps_tree and table is not None and (tree := model.head.word_tree()):
+        growth = their_input.growth
+        state["head.nodes.weight"] = fitted_rows(tree, growth.rows(table), growth.masses)
     return state
 
 

@@ -147,8 +147,11 @@ def test_a_skipped_step_clears_its_gradient_and_does_not_count(launches):
 
 @pytest.mark.parametrize("head", ["hsm", "softmax", "importance"])
 def test_persistent_gradients_accumulate_are_dropped_and_tie_as_sparse_ones_do(head, launches, monkeypatch):
-    options = ["head.arity=3", "head.maxent_order=2", "head.maxent_size=99"] if head == "hsm" else ["head.tie=true"]
-    model = random_model(f"head.name={head}", *options, *["head.negatives=5"] * (head == "importance")).to(DEVICE)
+    options = {
+        "hsm": ["head.tree=huffman", "head.arity=3", "head.maxent_order=2", "head.maxent_size=99"],
+        "importance": ["head.negatives=5"],
+    }
+    model = random_model(f"head.name={head}", "head.tie=true", *options.get(head, [])).to(DEVICE)
     texts, found = torch.randint(50, (4, 1, 5), device=DEVICE), []
     for triton in ("1", "0"):
         monkeypatch.setenv("LMTRAIN_TRITON", triton)
@@ -157,7 +160,8 @@ def test_persistent_gradients_accumulate_are_dropped_and_tie_as_sparse_ones_do(h
         optimizer = RowAdam(each.parameters(), lr=0.1, eps=0.01, max_grad_norm=1.0, persistent_gradients=True)
         for text, then in zip(texts, [optimizer.step, optimizer.zero_grad, list, optimizer.step], strict=True):
             each.read(text, text[..., None])[0].loss(text.flip(1)).backward()
-            assert each.embedding.weight.grad.is_sparse == (triton == "0" and head != "softmax")
+            shared = each.head.nodes if head == "hsm" else each.embedding
+            assert shared.weight.grad.is_sparse == (triton == "0" and head != "softmax")
             gradients = [param.grad.to_dense().clone() for param in each.parameters()]
             then()
             if then == optimizer.step:

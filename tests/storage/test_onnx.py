@@ -41,6 +41,8 @@ CASES = {
         "head.copy_matches=3",
         "encoder.skip=true",
     ],
+    "tied-tree": ["head.tie=true", "head.tree=huffman"],
+    "tied-features": [*FEATURES, "head.tie=true"],
     "one-node": ["head.tree=balanced", "head.arity=50", "encoder.name=gru", "encoder.layers=2"],
     "transformer": [
         "encoder.name=transformer",

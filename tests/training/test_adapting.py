@@ -16,7 +16,9 @@ TREE = [*RICH, "head.tree=learned_classes", "head.maxent_order=3"]
 CASES = {
     **{name: [f"head.name={name}"] for name in HEADS.names()},
     "classes": TREE,
-    "binary-maxent": ["head.maxent_order=2"],
+    "binary-maxent": ["head.tree=huffman", "head.maxent_order=2"],
+    "tied-classes": [*TREE, "head.tie=true"],
+    "tied-binary": ["head.tree=huffman", "head.tie=true"],
     "tied-maxent": [*RICH, "head.name=importance", "head.tie=true", "head.maxent_order=3"],
     "hybrid-maxent": ["head.name=hybrid", "head.maxent_order=2"],
     "bands": ["input.name=adaptive", "head.name=adaptive", "head.tie=true"],
@@ -69,6 +71,32 @@ def test_an_overridden_part_starts_afresh_and_is_named():
     assert "untrained: encoder.layers, head.maxent, head.nodes" in said
     for name in ("encoder.layers.0.weight_hh_l0", "embedding.ngrams.weight"):
         assert torch.equal(model.get_parameter(name), source.weights[name])
+
+
+@pytest.mark.parametrize("keys", [["head.name=importance"], [*RICH[:3], "head.name=softmax"], ["head.tree=huffman"]])
+def test_a_tied_trees_embeddings_come_over_to_a_model_with_a_word_table(keys):
+    model, source, _ = started([*(key for key in keys if key.startswith("input")), "head.tie=true"], OLD)
+    untied, _, said = started(keys, OLD, source, seed=1)
+    torch.testing.assert_close(untied.embedding.word_vectors(), model.embedding.word_vectors())
+    assert "embedding" not in said
+
+
+@pytest.mark.parametrize("keys", [["head.tie=true", "head.tree=huffman"], ["head.name=softmax"]])
+def test_a_new_tied_tree_starts_with_the_earlier_embeddings(keys):
+    model, source, _ = started(keys, OLD)
+    tied, _, _ = started(["head.tie=true", "head.tree=balanced", "head.arity=8"], OLD, source, seed=1)
+    torch.testing.assert_close(tied.embedding.word_vectors(), model.embedding.word_vectors())
+
+
+@pytest.mark.parametrize("tree", ["huffman", "learned_classes"])
+@torch.no_grad()
+def test_a_softmax_that_continues_a_tree_agrees_with_it_to_first_order(tree):
+    model, source, _ = started([f"head.tree={tree}"], OLD)
+    model.head.nodes.bias.copy_(torch.from_numpy(model.head.tree.unigram_biases(model.head.word_counts().unigram)))
+    flat, _, _ = started(["head.name=importance"], OLD, source, seed=1)
+    hidden = 0.01 * torch.randn(5, 8)
+    moved = (model.head.log_probs(hidden) - model.head.log_probs(0 * hidden)).abs().max()
+    assert (flat.head.log_probs(hidden) - model.head.log_probs(hidden)).abs().max() < 0.02 * moved
 
 
 def with_new_words(text):

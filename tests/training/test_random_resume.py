@@ -54,7 +54,7 @@ def random_case(seed):
         return [f"trainer.shard_head={shards_head}", f"trainer.shard_embeddings={shards_input}"]
 
     worlds, before = draw.choice([pair for pair in WORLDS if pair[0] > 1 or not is_first]), placement()
-    maybe("head.tie=true", chance=0.5 * issubclass(HEADS.component(head), FlatHead))
+    maybe("head.tie=true", chance=0.5 * (head == "hsm" or issubclass(HEADS.component(head), FlatHead)))
     maybe("head.maxent_order=2", "head.maxent_order=3", chance=0.5 * ("maxent_order" in options))
     maybe("head.tree=learned_classes", "head.tree=learned_binary", "head.arity=3", chance=0.7 * ("tree" in options))
     maybe("head.negatives=8", chance="negatives" in options)

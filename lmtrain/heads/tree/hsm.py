@@ -6,6 +6,7 @@ A node with two children decides by σ(w_n · h + b_n), and a wider node by a so
 sum to 1 without a normaliser, so training and exact scoring both cost one path.
 """
 
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
@@ -24,6 +25,7 @@ from lmtrain.heads.tree.pruned_cpu import TreeSearch
 from lmtrain.heads.tree.search_cpu import node_weights, tree_pair_log_probs, tree_sample, tree_topk
 from lmtrain.heads.tree.search_reference import NodeLogits, TorchTree
 from lmtrain.heads.tree.subtrees import Subtrees
+from lmtrain.heads.tree.tied import PathSums
 from lmtrain.runtime import jit
 from lmtrain.runtime.arithmetic import autocast, autocast_dtype
 from lmtrain.runtime.errors import InputError
@@ -34,6 +36,7 @@ from lmtrain.stats.corpus import Corpus, as_array
 from lmtrain.stats.growth import SourceComponent
 from lmtrain.stats.trees.build import build_tree
 from lmtrain.stats.trees.tree import Layout, Tree
+from lmtrain.stats.trees.word_rows import softmax_rows
 
 _SEARCH_TOKENS = 256  # contexts that the plain torch top-k searches at once
 _TREE_OPTIONS = {"tree", "arity", "tree_width", "word_vectors"}
@@ -75,8 +78,7 @@ class HierarchicalSoftmax(MaxentHead):
         return self._uses_triton(self.nodes.bias)
 
     def refresh(self) -> None:
-        slots = None if self.slots is None else as_array(self.slots)
-        self.tree = Tree(as_array(self.parent), self.vocab_size, slots)
+        self.tree = stored_tree(dict(self.named_buffers(recurse=False)))
         self._on_device = None
         self._subtrees = None
         if self.moved_units is not None:
@@ -98,8 +100,7 @@ class HierarchicalSoftmax(MaxentHead):
         carried |= {name: state[name] for name in tree_names if name in state}
         if not len(growth.hosts):
             return carried
-        slots = as_array(state["slots"]) if "slots" in state else None
-        old = Tree(as_array(state["parent"]), len(growth.old_masses), slots)
+        old = stored_tree(state)
         tree, old_rows = old.grafted(growth.hosts)
         is_old = torch.from_numpy(old_rows)
         weight = state["nodes.weight"].new_zeros(tree.rows, self.dim)
@@ -111,6 +112,12 @@ class HierarchicalSoftmax(MaxentHead):
         units[~is_old] = torch.arange(old.rows, tree.rows)
         grown = torch.from_numpy(tree.parent), torch.from_numpy(tree.layout.slot), units, weight, bias
         return carried | dict(zip(tree_names, grown, strict=True))
+
+    @classmethod
+    def as_softmax(cls, earlier: SourceComponent) -> tuple[Tensor, Tensor]:
+        unigram = earlier.growth.old_masses
+        rows = softmax_rows(stored_tree(earlier.state), earlier.state["nodes.weight"], unigram)
+        return rows, torch.from_numpy(np.log(unigram)).to(rows)
 
     def compute_loss(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
         if not len(hidden):
@@ -170,6 +177,9 @@ class HierarchicalSoftmax(MaxentHead):
         weight, bias, layout, features = self._kernel_inputs(hidden, context)
         self._subtrees = self._subtrees or Subtrees.of(layout)
         return TreeSearch(layout, self._subtrees, node_weights(hidden, weight, bias, features))
+
+    def tied_embeddings(self) -> PathSums:
+        return PathSums(self)
 
     def word_tree(self) -> Tree:
         return self.tree
@@ -258,6 +268,12 @@ class HierarchicalSoftmax(MaxentHead):
         if self._on_device is None or self._on_device.device != self.parent.device:
             self._on_device = TorchTree(self.tree.layout, self.parent.device)
         return self._on_device
+
+
+def stored_tree(state: Mapping[str, Tensor]) -> Tree:
+    """The tree in a head's `state_dict`."""
+    slots = as_array(state["slots"]) if "slots" in state else None
+    return Tree(as_array(state["parent"]), len(state["counts"]), slots)
 
 
 def _require_contiguous_units(units: np.ndarray, tree: Tree) -> None:

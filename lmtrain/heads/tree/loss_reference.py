@@ -76,6 +76,8 @@ class TreePaths(nn.Module):
     column: Tensor  # [nodes] where a node's logits start, on every path through it
     leaves: Tensor  # [nodes, 2] the range of `leaf_rank` below a node
     row_node: Tensor  # [rows]
+    step_row: Tensor  # [V + nodes] the row that scores the step down to a vertex
+    step_sign: Tensor  # [V + nodes]
 
     def __init__(self, tree: Tree) -> None:
         super().__init__()
@@ -83,8 +85,9 @@ class TreePaths(nn.Module):
         widths = np.diff(tree.layout.row_start)
         column, leaves = _columns_and_leaves(layout)
         row_node = np.repeat(np.arange(len(widths), dtype=np.int32), widths)
-        arrays = *layout, tree.words + layout.parent.clip(min=0), column, leaves, row_node
-        for name, array in zip((*_LAYOUT, "above", "column", "leaves", "row_node"), arrays, strict=True):
+        arrays = *layout, tree.words + layout.parent.clip(min=0), column, leaves, row_node, *tree.steps()
+        names = *_LAYOUT, "above", "column", "leaves", "row_node", "step_row", "step_sign"
+        for name, array in zip(names, arrays, strict=True):
             self.register_buffer(name, torch.from_numpy(array), persistent=False)
         self.max_depth = int(layout.depth.max())
         self.columns = int((column + widths).max())
@@ -101,13 +104,22 @@ class TreePaths(nn.Module):
         row_start = torch.searchsorted(rows.int(), self.row_start, out_int32=True)
         return NodeRows(weight, bias, row_start, self.row_node.index_select(0, rows))
 
-    def route(self, target: Tensor) -> Route:
-        words = len(self.leaf_rank)
-        self.leaf_rank.index_select(0, target)  # a bounds check on the ids
-        vertices = [target.int()]
+    def steps(self, words: Tensor) -> tuple[Tensor, Tensor]:
+        """[N, depth] the rows on each word's path, and their signs. Padding has the sign 0."""
+        vertex = self._vertices(words)
+        return self.step_row[vertex], self.step_sign[vertex]
+
+    def _vertices(self, words: Tensor) -> Tensor:
+        """[N, depth] the vertices on the way down to each word. A shorter path is padded in front with the root."""
+        self.leaf_rank.index_select(0, words)  # a bounds check on the ids
+        vertices = [words.int()]
         for _ in range(self.max_depth - 1):
             vertices.append(self.above.index_select(0, vertices[-1]))
-        vertex = F.pad(torch.stack(vertices[::-1], 1), (0, 1), value=words)  # the root, which no decision leads to
+        return torch.stack(vertices[::-1], 1)
+
+    def route(self, target: Tensor) -> Route:
+        words = len(self.leaf_rank)
+        vertex = F.pad(self._vertices(target), (0, 1), value=words)  # the root, which no decision leads to
         node = self.parent[vertex].clamp(min=0).long()
         width = (self.row_start[node + 1] - self.row_start[node]).long() * (vertex != words)  # padding has no rows
         stop = width.cumsum(1)

@@ -73,6 +73,14 @@ class Tree:
         is_binary = np.diff(tree.child_start)[node] == 2
         return tree.children[child], np.where(is_binary, tree.children[tree.child_start[node] + 1], self.words + node)
 
+    def steps(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns two [V + N] arrays: the row that scores the step down to a vertex, and its sign. The root's is 0."""
+        tree = self.layout
+        node = tree.parent.clip(min=0)
+        is_negated = (np.diff(tree.child_start)[node] == 2) & (tree.slot == 1)
+        signs = np.where(is_negated, -1, 1) * (tree.parent >= 0)
+        return (tree.row_start[node] + tree.slot - is_negated).astype(np.int64), signs.astype(np.int8)
+
     def unigram_biases(self, unigram: np.ndarray) -> np.ndarray:
         """[rows] the biases that, with zero weights, give each word its probability in `unigram`."""
         log_mass = np.log(self.subtree_sums(unigram))

@@ -14,8 +14,8 @@ from torch import nn
 
 from lmtrain.encoders.transformer import FIRST_SINUSOID
 from lmtrain.inputs.adaptive import AdaptiveInput
+from lmtrain.inputs.base import Input
 from lmtrain.inputs.features import FeaturesInput
-from lmtrain.inputs.table import TableInput
 from lmtrain.model.copying.pointer import SENTINEL, Pointer
 from lmtrain.model.language_model import LanguageModel
 from lmtrain.stats.sequences import multipliers
@@ -66,8 +66,8 @@ class StepGraph:
         self.graph.output(f"new_{name}", value, FLOAT, ["batch", size])
 
 
-def _table(input_: TableInput, word: Value, history: Value) -> Value:
-    return word.graph.rows(input_.weight, word)
+def _table(input_: Input, word: Value, history: Value) -> Value:
+    return word.graph.rows(input_.word_vectors(), word)
 
 
 def _adaptive(input_: AdaptiveInput, word: Value, history: Value) -> Value:

@@ -31,6 +31,8 @@ CASES = {
     "sharded-maxent": [*SHARDED, "head.maxent_order=2", "head.negatives=8", "optim.beta1=0"],
     "sharded": [*SHARDED, "optim.rowwise=true", "trainer.accumulate_grad_batches=2"],
     "sharded-tied": ["head.name=distributed_importance", "head.tie=true"],
+    "tied-tree": ["head.tie=true", "input.name=features"],
+    "sharded-tied-tree": ["head.tie=true", "input.name=features", "trainer.shard_head=true"],
     "recipe": [
         *("input.name=features", "input.character_order=3", "input.classes=4", "trainer.shard_embeddings=true"),
         *("head.copy_window=12", "optim.name=muon"),

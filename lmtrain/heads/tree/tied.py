@@ -1,0 +1,62 @@
+"""Word embeddings that are read from a tree's rows: weight tying (Press and Wolf, 2017) for a hierarchical softmax.
+
+    x_w = g ⊙ Σ_s sign_s · row_s,   over the steps s on the path from the root to word w
+
+A step's row is the one that scores the child taken. Under a binary node that is the node's one row, negated for the
+second child. A rare word thus shares its class's row, and its own row learns as an input and as an output.
+"""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from lmtrain.runtime.limits import outside_graph
+from lmtrain.sparse.exchange import Exchange
+from lmtrain.sparse.gradients import sum_by
+from lmtrain.sparse.table import Table
+
+if TYPE_CHECKING:
+    from lmtrain.heads.tree.hsm import HierarchicalSoftmax
+
+_ROW_STD = 0.05
+
+
+class PathSums(nn.Module):
+    """Maps ids [...] to embeddings [..., dim]. Only the gain is its own: the rows stay the head's."""
+
+    def __init__(self, head: "HierarchicalSoftmax") -> None:
+        super().__init__()
+        self._head = (head,)  # in a tuple, so that it is no submodule
+        self.gain = nn.Parameter(torch.ones(head.dim))
+        self.exchange = Exchange()  # the head's own has room for whole nodes, which is far more than paths need
+        head.nodes.weight = Table(head.nodes.rows, head.dim, std=_ROW_STD, sharded=self.is_sharded).weight
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._head[0].nodes.is_sharded
+
+    @outside_graph
+    def forward(self, ids: Tensor) -> Tensor:
+        head = self._head[0]
+        is_dynamic = ids.is_cpu and head.options.fused and not head.uses_fixed_shapes(ids)
+        sums = self._of_distinct_words if is_dynamic else self._of_padded_paths
+        return sums(ids.flatten()).view(*ids.shape, head.dim)
+
+    def _of_padded_paths(self, ids: Tensor) -> Tensor:
+        """The reference, in which no shape depends on the ids."""
+        rows, signs = self._head[0].paths.steps(ids)
+        return (self._lookup(rows) * signs[..., None]).sum(1) * self.gain
+
+    def _of_distinct_words(self, ids: Tensor) -> Tensor:
+        words, place = ids.unique(return_inverse=True)
+        rows, signs = self._head[0].paths.steps(words)
+        owner, step = signs.nonzero(as_tuple=True)
+        sums = sum_by(self._lookup(rows[owner, step]) * signs[owner, step, None], owner, len(words))
+        return (sums * self.gain).index_select(0, place)
+
+    def _lookup(self, rows: Tensor) -> Tensor:
+        nodes = self._head[0].nodes
+        if not nodes.is_sharded:
+            return nodes(rows)
+        return self.exchange.fetch([rows], [[nodes.weight]], nodes.sparse)[0].unflatten(0, rows.shape)
