@@ -19,6 +19,10 @@ class TrainingError(RuntimeError):
     """A run that started and cannot go on. Its checkpoints are intact."""
 
 
+class Diverged(TrainingError):
+    """A loss, a gradient or a weight is not finite."""
+
+
 def describe_failure(error: BaseException, where: str = "") -> tuple[int, str]:
     """The exit status, and what to print. Only a failure that lmtrain didn't foresee gets a traceback."""
     if isinstance(error, KeyboardInterrupt):
@@ -31,7 +35,7 @@ def describe_failure(error: BaseException, where: str = "") -> tuple[int, str]:
 
 def require_finite(what: str, value: float, steps: int) -> None:
     if not math.isfinite(value):
-        raise TrainingError(f"the {what} is not finite ({value}) after {steps:,} steps")
+        raise Diverged(f"the {what} is not finite ({value}) after {steps:,} steps")
 
 
 def require_extra(module: str, extra: str, purpose: str) -> Any:
