@@ -18,6 +18,7 @@ import lmtrain
 from lmtrain.heads import Head, build_head
 from lmtrain.inference.model import Model
 from lmtrain.inference.network import Network
+from lmtrain.inference.prompting.encoding import prompt_ids
 from lmtrain.runtime.files import read_lines
 from lmtrain.storage.folders import open_model
 
@@ -59,7 +60,7 @@ def main() -> None:
     prefixes = [" ".join(line.split()[:5]) for line in lines[:300]]
     report("predict(k=5) after five words", *(median_ms(model.predict, prefixes) for model in models))
 
-    contexts = [block.positions.hidden[row] for block, row in tree._scorer.read([*map(tree._prefix_ids, prefixes)])]
+    contexts = [block.positions.hidden[row] for block, row in tree._scorer.read(prompt_ids(tree._scorer, prefixes))]
     for hidden in contexts[:50]:
         torch.testing.assert_close(head.topk(hidden, 10)[0], head.log_probs(hidden).topk(10)[0], rtol=1e-4, atol=1e-4)
     by_search = median_ms(lambda hidden: head.topk(hidden, 10), contexts)

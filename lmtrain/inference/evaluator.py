@@ -4,7 +4,7 @@ A continuous text is cut at fixed positions into segments, and the encoder reads
 without scoring them. The cuts depend on nothing but the text, so neither does the result.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from lmtrain.data.cache.token_files import Text
 from lmtrain.data.seen.text_record import is_among
 from lmtrain.encoders.base import State
 from lmtrain.inference.evaluation import Evaluation, SeenShare, Tally, last_items, perplexity, ranking_metrics
+from lmtrain.inference.scorer import Continuation, Likelihood
 from lmtrain.model.language_model import LanguageModel
 from lmtrain.model.positions import Positions
 from lmtrain.runtime import ranks
@@ -71,9 +72,12 @@ def span_batches(text: Text, mode: str, batch_size: int, segments: Segments) -> 
         return
     for first in range(0, len(text.row_ends), _BLOCK_ROWS):
         lower, upper = row_bounds(text, np.arange(first, min(first + _BLOCK_ROWS, len(text.row_ends))))
-        spans = Spans(lower, lower, upper, lower, upper).take(np.argsort(lower - upper, kind="stable"))
-        for rows in cut_by_budget(spans.stop - spans.feed, batch_size * 64):
-            yield spans.take(rows)
+        yield from _by_length(Spans(lower, lower, upper, lower, upper), batch_size)
+
+
+def _by_length(spans: Spans, batch_size: int) -> Iterator[Spans]:
+    spans = spans.take(np.argsort(spans.feed - spans.stop, kind="stable"))
+    return map(spans.take, cut_by_budget(spans.stop - spans.feed, batch_size * 64))
 
 
 @contextmanager
@@ -128,6 +132,33 @@ def score_spans(model: LanguageModel, text: Text, spans: Spans) -> tuple[np.ndar
     places = np.concatenate([places for places, _ in chunks])
     order = places.argsort()
     return places[order], torch.cat([log_probs for _, log_probs in chunks])[order]
+
+
+def score_continuations(
+    model: LanguageModel, continuations: Sequence[Continuation], eos: int, batch_size: int
+) -> list[Likelihood]:
+    """The head scores no context. Its best token costs more than a score, and is sought only while it matters."""
+    upper = np.cumsum([len(each.ids) for each in continuations])
+    lower = np.concatenate([[0], upper[:-1]])
+    text = Text(np.concatenate([each.ids for each in continuations]), upper, eos)
+    spans = Spans(lower + 1, lower + [each.start for each in continuations], upper, lower, upper)
+    totals = np.zeros(len(upper))
+    is_greedy = np.ones(len(upper), bool)
+    chunks = (chunk for batch in _by_length(spans, batch_size) for chunk in _chunks(model, text, batch))
+    with _exact_arithmetic(model.device):
+        for chunk in chunks:
+            log_probs = as_array(chunk.positions.log_prob(chunk.target))
+            owner = np.searchsorted(upper, chunk.places, side="right")
+            np.add.at(totals, owner, log_probs)
+            # A continuation's least likely token nearly always settles it.
+            order = log_probs.argsort()
+            is_least = np.zeros(len(owner), bool)
+            is_least[order[np.unique(owner[order], return_index=True)[1]]] = True
+            for candidates in (is_least, ~is_least):
+                if (asked := candidates & is_greedy[owner]).any():
+                    positions, target, _ = chunk.only(asked)
+                    is_greedy[owner[asked][as_array(positions.topk(1)[1][:, 0] != target)]] = False
+    return list(map(Likelihood, totals.tolist(), is_greedy.tolist()))
 
 
 class Evaluator:

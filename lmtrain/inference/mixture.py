@@ -58,6 +58,9 @@ class ReorderedScorer(Scorer):
     def distribution(self, memory: Memory) -> "Tensor":
         return self._model.distribution(memory).cpu()[self._own_ids]
 
+    def keeps_newlines(self) -> bool:
+        return self._model.keeps_newlines()
+
     def require_causal(self) -> None:
         self._model.require_causal()
 
@@ -94,6 +97,9 @@ class Mixture(Scorer):
 
         each = [member.distribution(own).numpy() for member, [own] in self._with([memory])]
         return torch.from_numpy(self._mixed(each))
+
+    def keeps_newlines(self) -> bool:
+        return any(member.keeps_newlines() for member in self.members)
 
     def require_causal(self) -> None:
         for member in self._used():

@@ -1,6 +1,5 @@
 """A trained model in an application: what `lmtrain.load` returns."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -14,16 +13,18 @@ from lmtrain.data.vocabulary.lexicon import lexicon_of
 from lmtrain.data.vocabulary.vocabulary import OOV_ID
 from lmtrain.inference.histories import DecodingState, History, Hypothesis, WordScorer, hypotheses_of
 from lmtrain.inference.lines import UnknownPolicy, score_lines
-from lmtrain.inference.scorer import Memory, Scorer
+from lmtrain.inference.prompting.encoding import prompt_ids
+from lmtrain.inference.prompting.likelihood import loglikelihoods
+from lmtrain.inference.scorer import Likelihood, Memory, Scorer
 from lmtrain.runtime.errors import InputError
 
 if TYPE_CHECKING:  # an n-gram model scores text without torch
-    import torch
-
     from lmtrain.inference.rescoring.flashlight import FlashlightLM
 
 Words = Iterable[str] | Iterable[Iterable[str]]  # the same for all of a batch, or some for each
 Typed = str | Sequence[str] | None
+
+SEED_STEP = 1 << 16  # between the prompts of a batch, so that batches with nearby seeds share no text
 
 _WORD_MARKS = " ▁Ġ"
 
@@ -50,6 +51,17 @@ class Model:
         if isinstance(sentences, str):
             raise InputError("score takes a list of sentences: for one, write score([sentence])")
         return [line.log_prob for line in score_lines(self._scorer, sentences, self._policy(oov, oov_penalty))]
+
+    def loglikelihood(self, contexts: Iterable[str], continuations: Iterable[str]) -> list[Likelihood]:
+        """For each continuation, its log-probability without `<eos>`, and whether greedy decoding would give it.
+
+        It follows its context directly, so it must bring its own space. An unknown word pays for its spelling.
+        """
+        contexts = _texts(contexts, "contexts")
+        continuations = _texts(continuations, "continuations")
+        if len(contexts) != len(continuations):
+            raise InputError(f"there are {len(continuations)} continuations for {len(contexts)} contexts")
+        return loglikelihoods(self._scorer, contexts, continuations)
 
     def start(self, count: int = 1) -> DecodingState:
         """`count` hypotheses at the start of a sentence."""
@@ -135,59 +147,46 @@ class Model:
             )
         ]
 
-    def generate(
+    @overload
+    def generate(self, prompt: str = "", **options: Any) -> str: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def generate(self, prompt: Iterable[str], **options: Any) -> list[str]: ...
+
+    def generate(  # type: ignore[misc]
         self,
-        prompt: str = "",
+        prompt: str | Iterable[str] = "",
         *,
         max_tokens: int = 100,
         temperature: float = 1.0,
         top_k: int | None = None,
         top_p: float = 1.0,
         seed: int | None = None,
-    ) -> str:
-        """The prompt and its continuation, up to the next `<eos>`. A temperature of 0 takes the likeliest word."""
-        if not (0 <= temperature < math.inf and 0 < top_p <= 1 and max_tokens >= 0 and (top_k is None or top_k > 0)):
-            raise InputError(
-                "temperature and max_tokens can't be negative, top_p must be in (0, 1] and top_k above 0: got "
-                f"temperature={temperature}, max_tokens={max_tokens}, top_p={top_p}, top_k={top_k}"
-            )
-        import torch
+        multiline: bool = False,
+        stop: str | Iterable[str] = (),
+    ) -> str | list[str]:
+        """The prompt and its continuation, up to the next `<eos>`. A list of prompts gives a list.
 
-        generator = torch.Generator(self._scorer.device)
-        generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
-        [memory] = self._scorer.read([self._prefix_ids(prompt)])
-        ids = list[int]()
-        while len(ids) < max_tokens:
-            if (word := self._choose(memory, temperature, top_k, top_p, generator)) == self._vocabulary.eos:
-                break
-            ids.append(word)
-            [memory] = self._scorer.advance([memory], np.array([word]))
-        return self._vocabulary.continued(prompt, ids)
+        A temperature of 0 takes the likeliest word. With `multiline`, `<eos>` is a line break and the text goes on. It
+        ends before the first of the `stop` strings that it adds.
+        """
+        from lmtrain.inference.prompting.generation import Decoding, generate
+
+        decoding = Decoding(
+            max_tokens, temperature, top_k, top_p, multiline, [stop] if isinstance(stop, str) else [*stop]
+        )
+        prompts = [prompt] if isinstance(prompt, str) else _texts(prompt, "prompts")
+        seeds = [None if seed is None else seed + SEED_STEP * place for place in range(len(prompts))]
+        texts = generate(self._scorer, prompts, decoding, seeds)
+        return texts[0] if isinstance(prompt, str) else texts
 
     def _policy(self, oov: str | None, penalty: float) -> UnknownPolicy:
         return UnknownPolicy(self._scorer.oov if oov is None else oov, penalty)
 
-    def _choose(
-        self, memory: Memory, temperature: float, top_k: int | None, top_p: float, generator: "torch.Generator"
-    ) -> int:
-        from lmtrain.inference.sampling import draw_sorted
-
-        if temperature == 1 and top_k is None and top_p == 1:
-            return self._scorer.sample(memory, generator)
-        if temperature and top_k is None:
-            return self._scorer.sample_tempered(memory, temperature, top_p, generator)
-        [(values, ids)] = self._scorer.topk([memory], min(top_k or 1, len(self._vocabulary)) if temperature else 1)
-        return int(ids[draw_sorted(values, temperature, top_p, generator)] if temperature else ids)
-
     def _memories(self, prefixes: list[str] | DecodingState) -> list[Memory]:
         if isinstance(prefixes, DecodingState):
             return self._words.memories([each.history for each in hypotheses_of(prefixes, self)])
-        return self._scorer.read([*map(self._prefix_ids, prefixes)])
-
-    def _prefix_ids(self, prefix: str) -> list[int]:
-        rows = [*map(self._known, self._vocabulary.encode(prefix.split("\n")))]
-        rows = rows if self._scorer.spans_lines else rows[-1:]
-        return [index for row in rows for index in (self._vocabulary.eos, *row)]
+        return self._scorer.read(prompt_ids(self._scorer, prefixes))
 
     def _known(self, ids: list[int]) -> list[int]:
         unk = self._vocabulary.unk or 0
@@ -260,8 +259,16 @@ def _histories_and_starts(hypotheses: Sequence[Hypothesis]) -> tuple[list[Histor
 
 def _listed(words: Iterable[Any], name: str) -> list[Any]:
     if isinstance(words, str):
-        raise InputError(f"{name} must be a list: for one word, write [{words!r}]")
+        raise InputError(f"{name} must be a list: for one, write [{words!r}]")
     return list(words)
+
+
+def _texts(texts: Iterable[str], name: str) -> list[str]:
+    listed = _listed(texts, name)
+    for text in listed:
+        if not isinstance(text, str):
+            raise InputError(f"{name} must be strings, but one is {text!r}")
+    return listed
 
 
 def _for_each(words: Words, count: int, name: str) -> list[list[str]]:

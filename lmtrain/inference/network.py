@@ -10,9 +10,10 @@ from torch import Tensor
 
 from lmtrain.data.cache.token_files import Text
 from lmtrain.data.seen.share import Seen, seen_by
+from lmtrain.data.vocabulary.newlines import keeps_newlines
 from lmtrain.encoders.base import State
-from lmtrain.inference.evaluator import BATCH_SIZE, Segments, read_positions
-from lmtrain.inference.scorer import Memory, Scorer
+from lmtrain.inference.evaluator import BATCH_SIZE, Segments, read_positions, score_continuations
+from lmtrain.inference.scorer import Continuation, Likelihood, Memory, Scorer
 from lmtrain.model.language_model import LanguageModel
 from lmtrain.model.positions import Positions
 from lmtrain.runtime.arithmetic import true_float32_if_needed
@@ -46,6 +47,12 @@ class Network(Scorer):
         self.batch_size = BATCH_SIZE
         self.segments = Segments.of(self.model)
         self._is_raw = False
+        self._keeps_newlines: bool | None = None
+
+    def keeps_newlines(self) -> bool:
+        if self._keeps_newlines is None:  # finding out reads the whole vocabulary
+            self._keeps_newlines = keeps_newlines(self.vocabulary, self.checkpoint.config)
+        return self._keeps_newlines
 
     def require_causal(self) -> None:
         if not self.model.is_causal:
@@ -71,6 +78,11 @@ class Network(Scorer):
         for positions, target, places in read_positions(self.model, text, mode, self.batch_size, self.segments):
             out[places] = as_array(positions.raw_scores(target) if self._is_raw else positions.log_prob(target))
         return out
+
+    def likelihoods(self, continuations: Sequence[Continuation]) -> list[Likelihood]:
+        if not continuations:
+            return []
+        return score_continuations(self.model, continuations, self.vocabulary.eos, self.batch_size)
 
     @torch.inference_mode()
     def read(self, rows: Sequence[Sequence[int]]) -> list[Memory]:

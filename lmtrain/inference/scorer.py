@@ -5,7 +5,7 @@ model's state after one history. It is never changed, so threads and hypotheses 
 """
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,6 +19,16 @@ if TYPE_CHECKING:  # an n-gram model scores text without torch
     from torch import Tensor
 
 Memory = Any
+
+
+class Continuation(NamedTuple):
+    ids: np.ndarray  # with its context. They open with <eos>, unless they are a window for a network
+    start: int  # the first place that is scored, from 1 to the last
+
+
+class Likelihood(NamedTuple):
+    log_prob: float
+    is_greedy: bool  # whether each token was the likeliest
 
 
 class Scorer(Protocol):
@@ -43,6 +53,21 @@ class Scorer(Protocol):
         """[M] the log-probability of `ids[m]` after `memories[owner[m]]`. `owner` is sorted."""
 
     # The rest has correct defaults.
+
+    def keeps_newlines(self) -> bool:
+        """Whether it reads a line break as a token of its own, and not as `<eos>`."""
+        return False
+
+    def likelihoods(self, continuations: Sequence[Continuation]) -> list[Likelihood]:
+        if not continuations:
+            return []
+        rows = [np.roll(each.ids, -1) for each in continuations]  # a text has <eos> after each row
+        ends = np.cumsum([len(row) for row in rows])
+        log_probs = self.log_probs(Text(np.concatenate(rows).astype(np.uint32), ends, self.vocabulary.eos), by_row=True)
+        return [
+            Likelihood(float(own[each.start - 1 : -1].sum()), _is_greedy(self, each))
+            for each, own in zip(continuations, np.split(log_probs, ends[:-1]), strict=True)
+        ]
 
     def distribution(self, memory: Memory) -> "Tensor":
         import torch
@@ -71,3 +96,14 @@ class Scorer(Protocol):
     def use_raw_scores(self) -> None:
         """Makes `log_probs` return unnormalised scores from now on."""
         raise InputError("--unnormalised is for one nce model alone, and not for an n-gram model or a mixture")
+
+
+def _is_greedy(scorer: Scorer, continuation: Continuation) -> bool:
+    ids, start = continuation
+    memories = scorer.read([ids[:start].tolist()])
+    for token in ids[start:].tolist():
+        [(_, best)] = scorer.topk(memories, 1)
+        if int(best) != token:
+            return False
+        memories = scorer.advance(memories, np.array([token]))
+    return True

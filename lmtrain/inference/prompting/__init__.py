@@ -1,0 +1,1 @@
+"""Scoring and generating the text that follows a prompt."""
