@@ -86,9 +86,10 @@ def recipe_for(config: Config, given: Layer, text: TextSize, hardware: Hardware)
     seq_len = chosen("data", "seq_len", round(sizes.seq_len) * (4 if has_window else 1))
     step_tokens = min(sizes.batch_size * sizes.seq_len, text.tokens)
     batch_size = chosen("data", "batch_size", max(1, round(step_tokens / seq_len)))
-    epochs = trainer.max_epochs or (None if trainer.max_steps else round(sizes.passes))
-    steps_per_epoch = text.tokens / (batch_size * seq_len * trainer.accumulate_grad_batches)
-    steps = epochs * steps_per_epoch if epochs and text.is_whole else trainer.max_steps or math.inf
+    tokens_per_step = batch_size * seq_len * trainer.accumulate_grad_batches
+    max_steps = trainer.max_tokens / tokens_per_step if trainer.max_tokens else trainer.max_steps
+    epochs = trainer.max_epochs or (None if max_steps else round(sizes.passes))
+    steps = epochs * text.tokens / tokens_per_step if epochs and text.is_whole else max_steps or math.inf
 
     most_hashed = _HASHED_TABLE_SHARE * hardware.memory / _BYTES_PER_WEIGHT
     ngram_rows = min(text.tokens / _TOKENS_PER_NGRAM_ROW, min(_MOST_NGRAM_WEIGHTS, most_hashed) / dim)
@@ -119,7 +120,7 @@ def recipe_for(config: Config, given: Layer, text: TextSize, hardware: Hardware)
             "weight_decay": 0.05,
             "clip": 0.5,
             "warmup_steps": round(min(steps, 5000) / 50),
-            "decay": "none" if config.data.streaming and not trainer.max_steps else "linear",
+            "decay": "none" if config.data.streaming and not max_steps else "linear",
             "hold": 0.3,
         },
         "trainer": {
