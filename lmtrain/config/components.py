@@ -11,6 +11,7 @@ from lmtrain.runtime.errors import InputError
 _MOST_CLASSES = 4096
 
 TREES = ("auto", "huffman", "balanced", "random", "frequency_classes", "learned_classes", "learned_binary")
+DESIGNS = ("qwen3", "rotary", "sinusoidal")
 PROPOSALS = ("unigram", "log_uniform", "uniform")
 
 
@@ -124,25 +125,47 @@ class TransformerOptions(WindowedOptions):
 
     layers: int = option(4, "transformer blocks", least=1)
     heads: int = option(4, "attention heads", least=1)
-    feedforward: int | None = option(None, "width of each block's feed-forward layer; else 4 × dim", least=1)
+    kv_heads: int | None = option(
+        None, "heads of keys and values; else half of an even number of heads under qwen3, and otherwise all", least=1
+    )
+    feedforward: int | None = option(
+        None, "width of each block's feed-forward layer; else 3 × dim under qwen3, and otherwise 4 × dim", least=1
+    )
     attention_dropout: float = option(0.0, "dropout on the attention weights", least=0, below=1)
     activation_dropout: float = option(0.0, "dropout inside each block's feed-forward layer", least=0, below=1)
-    design: str = option("rotary", "sinusoidal is Baevski and Auli's decoder", choices=("rotary", "sinusoidal"))
+    design: str = option(
+        "qwen3", "rotary is GPT-2's block with rotary positions, and sinusoidal is Baevski and Auli's", choices=DESIGNS
+    )
+    rotary_base: float = option(10_000.0, "base of the positions' wavelengths; raise it for a long context", above=1)
     stride: int | None = option(None, "tokens by which the window slides in evaluation; else half of it", least=1)
     checkpointing: bool = option(False, "compute each block again in the backward pass, to save memory")
 
     @property
     def inner_dim(self) -> int:
-        return self.feedforward or 4 * self.dim
+        return self.feedforward or (3 if self.is_qwen3 else 4) * self.dim
+
+    @property
+    def head_dim(self) -> int:
+        return self.dim // self.heads
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or (self.heads // 2 if self.is_qwen3 and self.heads % 2 == 0 else self.heads)
+
+    @property
+    def is_qwen3(self) -> bool:
+        return self.design == "qwen3"
 
     @property
     def is_rotary(self) -> bool:
-        return self.design == "rotary"
+        return self.design != "sinusoidal"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.dim % (2 * self.heads):
             raise InputError(f"dim ({self.dim}) must be a multiple of twice the number of heads ({self.heads})")
+        if self.heads % self.key_heads:
+            raise InputError(f"kv_heads ({self.kv_heads}) must divide the number of heads ({self.heads})")
 
 
 @dataclass

@@ -92,6 +92,12 @@ def without_retired_keys(layer: Layer) -> Layer:
     return kept
 
 
+def with_earlier_defaults(layer: Layer) -> Layer:
+    """A stored config that lacks a key is older than the key, and means the only behaviour that there was."""
+    encoder = layer.get("encoder", {})
+    return layer | {"encoder": {"design": "rotary"} | encoder} if encoder.get("name") == "transformer" else layer
+
+
 def _locate(source: str, folder: Path) -> Path:
     path = folder / os.path.expanduser(source)
     if path.is_file():
@@ -129,4 +135,6 @@ def _read_layers(path: Path, children: tuple[Path, ...]) -> list[tuple[Path, Lay
     layer = {section: values or {} for section, values in content.items()}
     if layer.keys() >= SECTIONS.keys() - {"input"}:  # a run's config.yaml, of any release
         layer = without_retired_keys(layer)
+        if path.name == "config.yaml":
+            layer = with_earlier_defaults(layer)
     return [*layers, (path, layer)]

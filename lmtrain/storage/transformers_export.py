@@ -6,12 +6,13 @@ from typing import Any, cast
 
 from torch import nn
 
-from lmtrain.config.components import ENCODERS, HEADS, INPUTS
 from lmtrain.data.vocabulary.subwords import in_older_format
 from lmtrain.data.vocabulary.vocabulary import Vocabulary
 from lmtrain.heads.softmax import FlatHead
 from lmtrain.model.hf import loading
 from lmtrain.model.hf.encoder import HfEncoder
+from lmtrain.model.hf.exportable import export_obstacle
+from lmtrain.model.hf.qwen3 import as_qwen3
 from lmtrain.model.language_model import LanguageModel
 from lmtrain.runtime.errors import InputError
 from lmtrain.storage.checkpoint import Checkpoint
@@ -19,35 +20,23 @@ from lmtrain.storage.export import new_folder, tokenizer_json
 
 
 def write_transformers(checkpoint: Checkpoint, folder: Path) -> None:
-    _require_form(checkpoint)
+    if obstacle := export_obstacle(checkpoint.config.architecture):
+        raise InputError(f"the model can't be exported to transformers: {obstacle}. --format lmtrain takes any model")
     with new_folder(folder) as partial, loading.quietly():
         model = checkpoint.model()
         vocabulary = checkpoint.vocabulary
-        blueprint = cast(HfEncoder, model.encoder).blueprint
-        start = blueprint.start.bos if blueprint.start else vocabulary.eos
-        _as_causal_lm(model, start, vocabulary.eos).save_pretrained(partial)
-        for name, text in _text_files(vocabulary, start, blueprint.files).items():
+        start = vocabulary.eos
+        files = {}
+        if isinstance(model.encoder, HfEncoder):
+            blueprint = model.encoder.blueprint
+            start = blueprint.start.bos if blueprint.start else start
+            files = blueprint.files
+            whole = _as_causal_lm(model, start, vocabulary.eos)
+        else:
+            whole = as_qwen3(model, vocabulary.eos)
+        whole.save_pretrained(partial)
+        for name, text in _text_files(vocabulary, start, files).items():
             (partial / name).write_text(text, encoding="utf-8")
-
-
-def _require_form(checkpoint: Checkpoint) -> None:
-    config = checkpoint.config
-    has_form = {
-        "encoder.name": ENCODERS.component(config.encoder.name).has_transformers_form,
-        "input.name": INPUTS.declares(config.input.name, "is_plain_table"),
-        "head.name": HEADS.declares(config.head.name, "is_plain_softmax"),
-        "head.copy_window": not config.head.copy_window,
-        "head.maxent_order": not config.flat().get("head.maxent_order"),
-    }
-    unsupported = [key for key, fits in has_form.items() if not fits]
-    if unsupported:
-        key = unsupported[0]
-        heads = ", ".join(name for name in HEADS.names() if HEADS.declares(name, "is_plain_softmax"))
-        raise InputError(
-            f"{key}={config.flat()[key]} has no form in transformers. Models that have one use encoder.name=hf, "
-            f"input.name=table and one of the heads {heads}, without copying or max-ent features. "
-            "--format lmtrain takes any model"
-        )
 
 
 def _as_causal_lm(model: LanguageModel, start: int, eos: int) -> Any:

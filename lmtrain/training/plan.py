@@ -19,6 +19,7 @@ from lmtrain.heads.kernels.softmax import logits_held
 from lmtrain.heads.maxent import MaxentTable
 from lmtrain.inference.evaluator import BATCH_SIZE, SEGMENT, TOKENS_AT_ONCE
 from lmtrain.model.contracts import check_components, user_components
+from lmtrain.model.hf.exportable import export_obstacle
 from lmtrain.model.language_model import LanguageModel, build_model
 from lmtrain.model.parameters import parameters_by_part
 from lmtrain.runtime import ranks
@@ -58,10 +59,17 @@ class Plan:
     checkpoint_bytes: int
     disk_bytes: int  # once the run keeps all the checkpoints that it may
     least_disk_bytes: int  # for those that it is sure to write
+    export_obstacle: str | None  # what keeps the model from `export --format transformers`
 
     @property
     def bytes_per_rank(self) -> int:
         return sum(self.memory.values())
+
+    @property
+    def export(self) -> str:
+        if self.export_obstacle:
+            return f"the model won't export to transformers: {self.export_obstacle}"
+        return "the model will export to transformers"
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"bytes_per_rank": self.bytes_per_rank}
@@ -78,6 +86,7 @@ class Plan:
             "memory": f"{_shown(self.bytes_per_rank)} for each rank: {uses}",
             "checkpoint": f"{_shown(self.checkpoint_bytes)}",
             "disk": f"{_shown(self.disk_bytes)}, for the latest checkpoints, the best, and one being written",
+            "export": self.export,
         }
         if self.bytes_while_saving:
             lines["checkpoint"] += (
@@ -163,6 +172,7 @@ def make_plan(run: DecidedRun, on_gpus: bool) -> Plan:
         checkpoint,
         (config.checkpoint.keep + 2) * checkpoint,
         min(saves, config.checkpoint.keep + 1) * checkpoint,
+        export_obstacle(config.architecture),
     )
 
 
@@ -200,7 +210,8 @@ def _gradient_sizes(model: LanguageModel, config: Config, sharded: set[Tensor], 
 
 def _activation_bytes(model: LanguageModel, config: Config, valid_tokens: int, on_gpus: bool) -> int:
     """Of a training batch or of a chunk of validation, whichever takes more."""
-    tokens = -(-config.data.batch_size // config.trainer.world) * config.data.seq_len
+    sequences = -(-config.data.batch_size // config.trainer.world)
+    tokens = min(sequences, config.trainer.microbatch_size or sequences) * config.data.seq_len
     device = torch.device("cuda" if on_gpus else "cpu")
     wanted = config.trainer.precision
     is_mixed = not wanted.startswith("32") if on_gpus else precision_for(wanted, device).endswith("mixed")

@@ -10,13 +10,19 @@ VARIANTS = [
     ("gru", {"layers": 2, "projection": 6}),
     ("lstm", {"layers": 2, "projection": 6, "skip": True, "weight_drop": 0.3, "locked_dropout": True}),
     ("transformer", {"feedforward": 24, "layers": 1}),
+    ("transformer", {"design": "rotary", "kv_heads": 1, "layers": 2}),
     ("cbow", {"window": 1}),
     ("feedforward", {"window": 1, "layers": 2}),
 ]
 
 
 def build(name, **options):
-    return ENCODERS.component(name)(ENCODERS.options(name, {"dim": 16} | options), 8)
+    """Layers that start at zero get values, since they would hide all that comes before them."""
+    encoder = ENCODERS.component(name)(ENCODERS.options(name, {"dim": 16} | options), 8)
+    for param in encoder.parameters():
+        if not param.any():
+            torch.nn.init.normal_(param, std=0.2)
+    return encoder
 
 
 def inputs_seen(encoder, length, position):
@@ -131,7 +137,7 @@ def test_attention_dropout_acts_only_in_training_and_the_feedforward_width_is_as
     x = torch.randn(2, 8, 16)
     assert not torch.equal(encoder(x, ())[0], encoder(x, ())[0])
     assert torch.equal(encoder.eval()(x, ())[0], encoder(x, ())[0])
-    assert encoder.blocks[0].mlp_in.weight.shape == (24, 16)
+    assert encoder.blocks[0].mlp_out.weight.shape == (16, 24)
 
 
 @pytest.mark.parametrize("name", ["lstm", "gru"])
