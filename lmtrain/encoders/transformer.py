@@ -22,6 +22,7 @@ from lmtrain.encoders.windowed import Windowed
 from lmtrain.runtime.errors import InputError
 
 FIRST_SINUSOID = 2  # the position of a window's first token, as in fairseq
+_MOST_STORED_KEYS = 512  # beyond this, an attention matrix saves little time and takes much memory
 RMS_EPSILON = 1e-6
 EMBEDDING_SCALE = 8  # brings new embeddings near unit size, so that the blocks' first updates don't drown them
 _OFFSET = 2.5  # added to one channel and taken from the next, which gives a network without biases two constants
@@ -44,8 +45,21 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, dropout_p: 
     if group > 1 and q.is_cuda and (visible is not None or q.dtype == torch.float32):
         # CUDA's kernel for these cases takes no groups, and its fallback would store the whole attention matrix.
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+    if q.is_cpu and q.dtype == torch.bfloat16 and 1 < k.shape[2] <= _MOST_STORED_KEYS and not dropout_p:
+        return _attend_by_products(q, k, v, visible)
     is_causal = visible is None and q.shape[2] > 1
     return F.scaled_dot_product_attention(q, k, v, visible, dropout_p, is_causal, enable_gqa=k.shape[1] < q.shape[1])
+
+
+def _attend_by_products(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
+    """Stores the attention matrix. In bf16 on a CPU, this is several times faster than torch's fused kernel."""
+    batch, heads, steps, width = q.shape
+    _, key_heads, keys, _ = k.shape
+    if visible is None:
+        visible = q.new_ones(steps, keys, dtype=torch.bool).tril(keys - steps)
+    grouped = (q * width**-0.5).reshape(batch, key_heads, -1, width)  # a group's queries are the rows of one product
+    scores = (grouped @ k.mT).view(batch, heads, steps, keys) + q.new_zeros(()).where(visible, -torch.inf)
+    return (scores.softmax(3).view(batch, key_heads, -1, keys) @ v).view(q.shape)
 
 
 class _Block(nn.Module):
@@ -135,13 +149,15 @@ class Transformer(Windowed):
         return self.options.stride or super().stride
 
     def floats_per_token(self, seq_len: int, on_gpu: bool) -> int:
-        """With attention dropout, a CPU stores the whole attention matrix."""
+        """A CPU stores the whole attention matrix under attention dropout, and a short one in bf16."""
         options = self.options
         block = 16 * self.dim + 4 * options.inner_dim if options.is_qwen3 else 12 * self.dim + 2 * options.inner_dim
         if options.activation_dropout:
             block += options.inner_dim
         if options.attention_dropout and not on_gpu:
             block += 3 * options.heads * seq_len
+        elif seq_len <= _MOST_STORED_KEYS and not on_gpu:
+            block += options.heads * seq_len // 2
         return options.layers * (self.dim if options.checkpointing else block) + block
 
     def multiply_adds_per_token(self, seq_len: int) -> float:

@@ -3,6 +3,8 @@ import torch
 from toy import OWN_ENCODERS, gradients
 
 from lmtrain.config.components import ENCODERS
+from lmtrain.encoders.transformer import _attend, _attend_by_products
+from lmtrain.runtime.errors import InputError
 
 VARIANTS = [
     *((name, {}) for name in OWN_ENCODERS),
@@ -157,3 +159,20 @@ def test_weight_drop_leaves_the_parameters_where_a_cuda_graph_expects_them(name,
     assert flattened
     assert [param.data_ptr() for param in encoder.parameters()] == [tensor.data_ptr() for tensor in memory]
     assert all(param.grad.any() for param in encoder.parameters())
+
+
+@pytest.mark.parametrize(("steps", "is_masked"), [(7, False), (1, False), (3, True)])
+@pytest.mark.parametrize("key_heads", [2, 6])
+def test_attention_by_products_is_torchs_attention(steps, is_masked, key_heads):
+    q = torch.randn(2, 6, steps, 4, requires_grad=True)
+    k, v = (torch.randn(2, key_heads, 7, 4, requires_grad=True) for _ in "kv")
+    visible = (torch.rand(2, 1, steps, 7) < 0.5).index_fill(3, torch.tensor(0), True) if is_masked else None
+    found = []
+    for attended in (_attend_by_products(q, k, v, visible), _attend(q, k, v, visible, 0.0)):
+        found.append([attended, *torch.autograd.grad(attended.sin().sum(), [q, k, v])])
+    torch.testing.assert_close(*found)
+
+
+def test_query_heads_must_form_whole_groups():
+    with pytest.raises(InputError, match=r"kv_heads \(3\) must divide"):
+        build("transformer", kv_heads=3)
