@@ -1,5 +1,5 @@
-# FineWeb-Edu streamed from the Hub, with XLM-RoBERTa's 250k pieces and a transformer, on 8 GPUs.
-# No published figure has this text and these pieces. It has never been trained.
+# FineWeb-Edu streamed from the Hub, with Granite 4.0's 100k byte-level pieces and a transformer, on 8 GPUs.
+# The model exports to `transformers`. It has never been trained at this size.
 data:
   dataset: HuggingFaceFW/fineweb-edu
   name: sample-10BT
@@ -9,12 +9,14 @@ data:
   batch_size: 256
   seq_len: 1024
 vocab:
-  tokenizer: FacebookAI/xlm-roberta-base
+  tokenizer: ibm-granite/granite-4.0-350m
 encoder:
   name: transformer
   dim: 768
   layers: 12
   heads: 12
+  kv_heads: 4
+  rotary_base: 1e5
 head:
   name: distributed_importance
   negatives: 16384
@@ -25,9 +27,12 @@ optim:
   beta2: 0.95
   weight_decay: 0.1
   warmup_steps: 1000
-  decay: cosine
+  # Until the decay begins, the run can be lengthened, and a copy of it can be cooled down.
+  decay: linear
+  hold: 0.8
 trainer:
-  max_steps: 40000
+  max_tokens: 1e10
+  microbatch_size: 32
   devices: 8
   precision: bf16-mixed
   shard_embeddings: true

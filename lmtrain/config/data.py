@@ -30,7 +30,7 @@ class DataConfig(Options):
     dataset: str | None = option(None, "a Hub dataset, a folder laid out as one, or builtin:python-stdlib")
     name: str | None = option(None, "the Hub dataset's config")
     revision: str | None = option(None, "the Hub dataset's branch, tag or commit")
-    column: str = option("text", "the text column of a Hub dataset, JSONL, CSV, TSV or parquet")
+    column: str = option("text", "the column of text or token ids in a Hub dataset, JSONL, CSV, TSV or parquet")
     train: list[str] = option([], "local files or globs; setting it replaces the config's source and splits")
     weights: list[float] = option([], "the share of each entry of data.train in a batch; else they are one text")
     valid: list[str] = option([], "local files or globs, each with its own metrics; else training's end is held out")
@@ -53,8 +53,6 @@ class DataConfig(Options):
             raise InputError("dataset and data.train are both set: choose one source")
         if not all(0 < weight < math.inf for weight in self.weights):
             raise InputError(f"weights must be above zero, not {self.weights}: leave out a source that has no share")
-        if self.weights and self.streaming:
-            raise InputError("weights needs the token cache: leave out data.streaming")
         for split in SPLITS:
             for pattern in getattr(self, split):
                 require_local(split, pattern)
@@ -64,6 +62,11 @@ class DataConfig(Options):
             "a".encode(self.encoding)
         except LookupError:
             raise InputError(f"encoding: '{self.encoding}' is not a text encoding") from None
+
+    @property
+    def shares(self) -> list[float]:
+        """The weights as shares of 1. Without weights, the whole text is one entry."""
+        return [weight / sum(self.weights) for weight in self.weights] or [1.0]
 
 
 @dataclass

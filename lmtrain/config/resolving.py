@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from lmtrain.config.class_paths import IMPORT_VARIABLE, is_class_path, listed_modules, module_of
 from lmtrain.config.data import SPLITS
 from lmtrain.config.schema import COMPONENTS, SECTIONS, Config, Layer
-from lmtrain.config.yaml_files import without_retired_keys
+from lmtrain.config.yaml_files import with_earlier_defaults, without_retired_keys
 from lmtrain.runtime.errors import InputError
 
 
@@ -46,7 +46,7 @@ def interpolated(values: Layer, key: str) -> str:
 def stored_config(values: Layer) -> Config:
     """Builds a config that this or an earlier release stored."""
     require_imported([values])
-    return _config_from(without_retired_keys(values))
+    return _config_from(with_earlier_defaults(without_retired_keys(values)))
 
 
 def unimported_classes(layers: Iterable[Layer]) -> dict[str, str]:

@@ -25,13 +25,18 @@ PRECISIONS = ("auto", "32", "32-true", "bf16", "bf16-mixed", "16", "16-mixed")
 
 _FREE_IN_TRAINER = (
     *("accelerator", "devices", "num_nodes", "shard_embeddings", "shard_head", "shard_encoder", "compile"),
-    *("max_steps", "max_epochs", "max_time", "patience", "val_every_steps", "log_every_steps"),
-    *("callbacks", "loggers", "profiler"),
+    *("max_steps", "max_epochs", "max_tokens", "max_time", "patience", "val_every_steps", "log_every_steps"),
+    *("microbatch_size", "callbacks", "loggers", "profiler"),
 )
 #: Keys with these prefixes don't change what is learned, and may change when a run resumes.
 KEYS_FREE_ON_RESUME = (
     *("run.dir", "run.built_in", "data.cache_dir", "data.max_seen", "encoder.checkpointing", "checkpoint.", "wandb."),
     *(f"trainer.{key}" for key in _FREE_IN_TRAINER),
+)
+#: These may change when a run resumes, if the steps that it has taken keep their rates.
+SCHEDULE_KEYS = (
+    *(f"optim.{key}" for key in ("warmup_steps", "decay", "decay_steps", "hold", "floor", "cooldown")),
+    "trainer.max_tokens",
 )
 #: These say where the text and the vocabulary are. Files may move, so on resuming their content is compared instead.
 LOCATION_KEYS = (
@@ -75,12 +80,15 @@ class OptimConfig(Options):
     momentum: float = option(0.0, "Nesterov momentum, for sgd", least=0, below=1)
     warmup_steps: int = option(0, "steps of linear warm-up", least=0)
     decay: str = option("none", "how the rate falls", choices=DECAYS)
-    decay_steps: int | None = option(None, "step at which the decay ends; else by max_epochs, else max_steps", least=1)
+    decay_steps: int | None = option(None, "step at which the decay ends; else by the trainer's limits", least=1)
     hold: float = option(0.0, "share of the steps after warm-up that stay at the peak rate", least=0, below=1)
     floor: float = option(0.0, "the final rate, as a share of the peak rate", least=0, below=1)
+    cooldown: list[int] = option([], "[FIRST,LAST]: after step FIRST the rate falls linearly, and the run ends at LAST")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.cooldown and not (len(self.cooldown) == 2 and 0 <= self.cooldown[0] < self.cooldown[1]):
+            raise InputError(f"cooldown must be a step and a later one, as in [1000,1200], not {self.cooldown}")
         if self.momentum and self.name != "sgd":
             raise InputError(f"momentum is for optim.name=sgd, not {self.name}: Adam's is optim.beta1")
         if self.decay == "inverse_sqrt" and not self.warmup_steps:
@@ -100,8 +108,10 @@ def _class_and_arguments(entry: Any, key: str) -> dict[str, Any]:
 @dataclass
 class TrainerConfig(Options):
     max_steps: int | None = option(None, "stop after this many optimizer steps; null or -1 for no limit", least=-1)
-    max_epochs: int | None = option(None, "stop after this many epochs; with neither limit, one epoch", least=-1)
+    max_epochs: int | None = option(None, "stop after this many epochs; with no other limit, one epoch", least=-1)
+    max_tokens: int | None = option(None, "stop after this many tokens, where the decay also ends", least=-1)
     accumulate_grad_batches: int = option(1, "batches in an optimizer step", least=1)
+    microbatch_size: int | None = option(None, "the most sequences that a rank computes at once", least=1)
     accelerator: str = option("auto", "auto takes a CUDA GPU if there is one", choices=("auto", "cpu", "gpu", "cuda"))
     devices: int = option(1, "processes on each node, one for each GPU", least=1)
     num_nodes: int = option(1, "machines", least=1)
@@ -122,7 +132,7 @@ class TrainerConfig(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for limit in ("max_steps", "max_epochs"):
+        for limit in ("max_steps", "max_epochs", "max_tokens"):
             if getattr(self, limit) == 0:
                 raise InputError(f"{limit} must be at least 1, or null for no limit")
             if getattr(self, limit) == -1:

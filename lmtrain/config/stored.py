@@ -11,7 +11,16 @@ import yaml
 
 from lmtrain.config.request import NO_BUILT_IN, Request, merged
 from lmtrain.config.resolving import require_imported, resolved, stored_config, unimported_classes
-from lmtrain.config.schema import COMPONENTS, KEYS_FREE_ON_RESUME, LOCATION_KEYS, SECTIONS, Config, Layer, flatten
+from lmtrain.config.schema import (
+    COMPONENTS,
+    KEYS_FREE_ON_RESUME,
+    LOCATION_KEYS,
+    SCHEDULE_KEYS,
+    SECTIONS,
+    Config,
+    Layer,
+    flatten,
+)
 from lmtrain.config.yaml_files import read_files
 from lmtrain.runtime.errors import InputError
 
@@ -138,7 +147,8 @@ def _replaced_source(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _may_change(key: str, old: Config, new: Config) -> bool:
-    return key.startswith(KEYS_FREE_ON_RESUME) or key in LOCATION_KEYS or _has_moved(old.flat()[key], new.flat()[key])
+    is_checked_later = key in LOCATION_KEYS or key in SCHEDULE_KEYS  # against the checkpoint
+    return key.startswith(KEYS_FREE_ON_RESUME) or is_checked_later or _has_moved(old.flat()[key], new.flat()[key])
 
 
 def _has_moved(old: object, new: object) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lmtrain.data.rows import Source
+from lmtrain.data.rows import Source, given_ids
 
 _BLOCK_CHARACTERS = 1 << 21
 _PART_CHARACTERS = 1 << 18
@@ -22,6 +22,9 @@ class PartialRow(str):
 
 def row_parts(row: str) -> Iterator[str]:
     """A row cut at whitespace into parts that are small enough to split into words at once."""
+    if given_ids(row) is not None:  # it won't be split
+        yield row
+        return
     start = 0
     while len(row) - start > _PART_CHARACTERS and (gap := _WHITESPACE.search(row, start + _PART_CHARACTERS)):
         yield PartialRow(row[start : gap.start()])

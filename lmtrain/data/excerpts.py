@@ -65,14 +65,15 @@ def read_into(source: Source, add: Callable[[list[str]], None]) -> None:
 
 
 @dataclass
-class ObservedSource:
-    """A source that also passes its rows to the callback `add`, as they are read."""
+class MappedSource:
+    """A source whose rows pass through `change` as they are read."""
 
     source: Source
-    add: Callable[[list[str]], None]
+    change: Callable[[list[str]], list[str]]
+    note: str = ""  # follows the source's name in messages
 
     def __str__(self) -> str:
-        return str(self.source)
+        return f"{self.source}{self.note}"
 
     def identity(self) -> Any:
         return self.source.identity()
@@ -82,6 +83,14 @@ class ObservedSource:
 
     def rows(self) -> Generator[list[str], None, None]:
         with closing(self.source.rows()) as batches:
-            for rows in batches:
-                self.add(rows)
-                yield rows
+            yield from map(self.change, batches)
+
+
+def observed(source: Source, add: Callable[[list[str]], None]) -> Source:
+    """The source, which now also passes its rows to `add`."""
+
+    def unchanged(rows: list[str]) -> list[str]:
+        add(rows)
+        return rows
+
+    return MappedSource(source, unchanged)

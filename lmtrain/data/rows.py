@@ -1,9 +1,11 @@
 """The `Source` protocol, which gives a text as lists of rows, and the cleaning and errors that all sources share."""
 
 import re
-from collections.abc import Collection, Generator
+from collections.abc import Callable, Collection, Generator
 from functools import partial
 from typing import Any, Protocol
+
+import numpy as np
 
 from lmtrain.runtime.errors import InputError, unknown
 
@@ -33,6 +35,24 @@ class MissingSplit(InputError):
 
 class ReadError(InputError):
     """A failure of a disk, a network or the Hub, which may be temporary."""
+
+
+class TokenRow(str):
+    """A row that was decoded from token ids. A part that is cut from it has none, and is tokenised as any text."""
+
+    ids: np.ndarray | None = None
+
+
+#: Turns the token ids of a column, at a place that messages name, into rows.
+Decode = Callable[[list[int], str, object], list[str]]
+
+
+def given_ids(row: str) -> np.ndarray | None:
+    return row.ids if isinstance(row, TokenRow) else None
+
+
+def is_token_ids(value: Any) -> bool:
+    return isinstance(value, list) and set(map(type, value)) <= {int}
 
 
 class Source(Protocol):
@@ -88,7 +108,8 @@ def unwrapped(rows: list[str], markers: str) -> list[str]:
     """The rows without an opening `<s>`, or a closing `</s>` or `<eos>`, since lmtrain adds its own."""
     if "s>" in "".join(rows):
         for pattern, replacement in MARKERS[markers]:
-            rows = list(map(partial(re.compile(pattern).sub, replacement), rows))
+            dropped = partial(re.compile(pattern).sub, replacement)
+            rows = [row if isinstance(row, TokenRow) else dropped(row) for row in rows]
     return rows
 
 

@@ -8,13 +8,18 @@ seed and of where its blocks start. So:
 - every rank has a part in every batch, however unequal the shards are;
 - a position is a few integers, and resuming reads one round again;
 - a run can resume on another number of ranks, which then divide the same feeds among them.
+
+With `data.weights`, each source has rounds of its own. The source with the greatest weight *leads*: each of its rounds
+is joined by as many tokens of the others as keeps the shares, and its end is the epoch's. The others go on from where
+they stopped, and start over when they run out.
 """
 
 import itertools
+import math
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
@@ -45,18 +50,41 @@ class FeedPosition(NamedTuple):
     trained: int = 0  # batches of that block that a checkpoint of format 1 had already trained on
 
 
+Feeds = tuple[FeedPosition | None, ...]  # None for a feed that hasn't begun
+
+
+class SourcePosition(NamedTuple):
+    """Where a weighted source that doesn't lead stands."""
+
+    feeds: Feeds  # at the start of its round
+    passes: int = 0  # that it has finished
+    used: int = 0  # tokens of that round
+    surplus: float = 0.0  # tokens that it has given beyond its share, since it gives only whole tokens or rows
+
+
 class Position(NamedTuple):
     """Where the stream stands within an epoch. It is the same on all ranks."""
 
-    feeds: tuple[FeedPosition | None, ...]  # at the start of the round; None for a feed that hasn't begun
+    feeds: Feeds  # at the start of the round
     batch: int  # how many of the round's batches are done
+    others: tuple[SourcePosition, ...] = ()  # also at the start of the round
+
+    def for_next_epoch(self) -> "Position | None":
+        return Position((None,) * len(self.feeds), 0, self.others) if self.others else None
 
     def to_plain(self) -> list[Any]:
-        return [[feed and tuple(feed) for feed in self.feeds], self.batch]
+        def plain(feeds: Feeds) -> list[Any]:
+            return [feed and tuple(feed) for feed in feeds]
+
+        return [plain(self.feeds), self.batch, *([plain(feeds), *rest] for feeds, *rest in self.others)]
 
     @classmethod
     def from_plain(cls, plain: list[Any]) -> "Position":
-        return cls(tuple(feed and FeedPosition(*feed) for feed in plain[0]), plain[1])
+        def feeds(stored: list[Any]) -> Feeds:
+            return tuple(feed and FeedPosition(*feed) for feed in stored)
+
+        own, batch, *others = plain
+        return cls(feeds(own), batch, tuple(SourcePosition(feeds(stored), *rest) for stored, *rest in others))
 
 
 class StreamBatch(NamedTuple):
@@ -71,6 +99,14 @@ class _Block(NamedTuple):
     order_seed: int
     start: FeedPosition
     after: FeedPosition
+    record: TextRecord
+
+
+class _Round(NamedTuple):
+    text: Text
+    order_seed: int
+    start: Feeds
+    after: Feeds
     record: TextRecord
 
 
@@ -216,19 +252,20 @@ class Stream:
         seed: int,
         holds_out: bool,
         longest_row: int | None = None,
-        held_out: Iterable[list[str]] = (),
-        kept_out: list[str] | None = None,
+        held_out: HeldOutIndex | None = None,
+        kept_out: HeldOutIndex | None = None,
     ) -> None:
         """The rows that it reads are compared with the texts `held_out`, and passages of `kept_out` are removed.
 
         With `holds_out`, it skips the rows that `is_held_out` picks for validation.
         """
-        self.held_out = HeldOutIndex(held_out)
-        self.kept_out = HeldOutIndex([kept_out or []])
+        self.held_out = held_out or HeldOutIndex()
+        self.kept_out = kept_out or HeldOutIndex()
         self.vocabulary = vocabulary
         self.data = data
         self.seed = seed
         self.closed = False
+        self.source = source
         self.shards = source.shards()
         self._holds_out = holds_out
         self.shard_count = len(self.shards)
@@ -239,27 +276,104 @@ class Stream:
 
     def batches(self, epoch: int, start: Position | None) -> Generator[StreamBatch, None, None]:
         """The rest of an epoch."""
-        place = ranks.place()
-        saved, done = start or Position((None,) * place.world, 0)
-        positions = list(saved)
+        feeds, done, _ = start or Position((None,) * ranks.place().world, 0)
+        with closing(self.rounds(epoch, feeds)) as rounds:
+            for each in rounds:
+                yield from self.batches_of(each, Position(each.start, done))
+                done = 0
+
+    def batches_of(self, each: _Round, start: Position, end: Position | None = None) -> Iterator[StreamBatch]:
+        """The rest of a round. `end` may stand for the position after its last batch."""
+        order = block_order(each.text, self.data, each.order_seed, self._longest_row)
+        for index in range(start.batch, order.batches_per_epoch):
+            after = end if end and index + 1 == order.batches_per_epoch else start._replace(batch=index + 1)
+            yield StreamBatch(each.text, order.batch(index), after, each.record if index == start.batch else None)
+
+    def rounds(self, epoch: int, positions: Feeds) -> Generator[_Round, None, None]:
         self.closed = False
-        own = range(len(positions))[place.owned_rows()]
+        own = range(len(positions))[ranks.place().owned_rows()]
         feeds = {index: _Feed(self, epoch, Place(index, len(positions)), positions[index]) for index in own}
         try:
             while blocks := _next_round(feeds):
                 text = _joined([block.text for block in blocks.values()])
-                order = block_order(text, self.data, next(iter(blocks.values())).order_seed, self._longest_row)
                 at_start = tuple(blocks[index].start if index in blocks else at for index, at in enumerate(positions))
                 record = reduce(TextRecord.plus, (block.record for block in blocks.values()))
-                for index in range(done, order.batches_per_epoch):
-                    after = Position(at_start, index + 1)
-                    yield StreamBatch(text, order.batch(index), after, record if index == done else None)
-                positions = [blocks[index].after if index in blocks else at for index, at in enumerate(positions)]
-                done = 0
+                positions = tuple(blocks[index].after if index in blocks else at for index, at in enumerate(positions))
+                yield _Round(text, next(iter(blocks.values())).order_seed, at_start, positions, record)
         finally:
             self.closed = True
             for feed in feeds.values():
                 feed.close()
+
+
+class WeightedStream:
+    """The global batches of several sources, in the shares of their weights. All ranks must read them together."""
+
+    def __init__(self, streams: Sequence[Stream], weights: Sequence[float]) -> None:
+        """The first stream leads."""
+        self._lead, *self._others = streams
+        self._ratios = [weight / weights[0] for weight in weights[1:]]
+
+    def batches(self, epoch: int, start: Position | None) -> Generator[StreamBatch, None, None]:
+        """The rest of an epoch."""
+        fresh = (None,) * ranks.place().world
+        feeds, done, places = start or Position(fresh, 0, (SourcePosition(fresh),) * len(self._others))
+        with ExitStack() as stack:
+            others = [stack.enter_context(closing(_Follower(*pair))) for pair in zip(self._others, places, strict=True)]
+            for lead in stack.enter_context(closing(self._lead.rounds(epoch, feeds))):
+                before = Position(lead.start, done, tuple(other.position for other in others))
+                parts = [lead]
+                for other, ratio in zip(others, self._ratios, strict=True):
+                    parts += other.take(ratio * len(lead.text))
+                record = reduce(TextRecord.plus, (part.record for part in parts))
+                mixed = lead._replace(text=_joined([part.text for part in parts]), record=record)
+                end = Position(lead.after, 0, tuple(other.position for other in others))
+                yield from self._lead.batches_of(mixed, before, end)
+                done = 0
+
+
+class _Follower:
+    """A source that doesn't lead, as a text without end."""
+
+    def __init__(self, stream: Stream, position: SourcePosition) -> None:
+        self._stream = stream
+        self.position = position
+        self._rounds = stream.rounds(position.passes, position.feeds)
+        self._round: _Round | None = None
+
+    def close(self) -> None:
+        self._rounds.close()
+
+    def take(self, share: float) -> list[_Round]:
+        """Its next `share` tokens, as parts of its rounds. In sentences mode, rows stay whole."""
+        parts = []
+        owed = share - self.position.surplus
+        while owed > 0:
+            current = self._current()
+            text = current.text
+            first = self.position.used
+            stop = min(first + math.ceil(owed), len(text))
+            if self._stream.data.mode == "sentences":
+                stop = int(text.row_ends[np.searchsorted(text.row_ends, stop)])
+            ends = np.append(text.row_ends[(first < text.row_ends) & (text.row_ends < stop)], stop)
+            parts.append(current._replace(text=Text(text.tokens[first:stop], ends - first, text.eos)))
+            owed -= stop - first
+            self.position = self.position._replace(used=stop)
+            if stop == len(text):
+                self.position = self.position._replace(feeds=current.after, used=0)
+                self._round = None
+        self.position = self.position._replace(surplus=-owed)
+        return parts
+
+    def _current(self) -> _Round:
+        while self._round is None:
+            self._round = next(self._rounds, None)
+            if self._round is None:
+                if not any(self.position.feeds):
+                    raise TrainingError(f"data.weights: {self._stream.source} has no text left to train on")
+                self.position = SourcePosition((None,) * len(self.position.feeds), self.position.passes + 1)
+                self._rounds = self._stream.rounds(self.position.passes, self.position.feeds)
+        return self._round
 
 
 def _next_round(feeds: dict[int, _Feed]) -> dict[int, _Block]:

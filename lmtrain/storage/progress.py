@@ -45,7 +45,7 @@ class Progress:
         self.epochs = epoch + 1 if is_last else epoch
         self.epoch_batches = epoch_batches
         self.epoch_ending = is_last
-        self.position = None if is_last else position
+        self.position = position.for_next_epoch() if position and is_last else position
         self.validation_due = True
 
     def skip_validation(self) -> None:

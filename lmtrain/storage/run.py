@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +11,7 @@ import numpy as np
 
 from lmtrain.config.stored import FACTS_FILE, is_run
 from lmtrain.runtime.errors import InputError
-from lmtrain.runtime.files import digest, format_header, parse_stored, read_text, write_text
+from lmtrain.runtime.files import atomic_write, digest, format_header, parse_stored, read_text, write_text
 
 if TYPE_CHECKING:  # `compare` reads this file without importing torch
     from lmtrain.data.cache.prepared import Prepared
@@ -41,6 +43,32 @@ def require_own_folder(folder: Path) -> None:
         )
 
 
+def own_log_id(path: Path) -> str | None:
+    """The id under which a run is logged elsewhere, from its file. A copy of the folder has none of its own yet.
+
+    A folder is a copy if the one in which the id was last stored still holds it. Otherwise it has only moved.
+    """
+    if not path.exists():
+        return None
+    stored = read_text(path).strip()
+    home = _home_file(path)
+    original = Path(os.fsdecode(home.read_bytes()), path.name) if home.exists() else path
+    with suppress(OSError):  # it is gone, or out of reach
+        if not original.parent.samefile(path.parent) and original.read_bytes().strip() == stored.encode():
+            return None
+    return stored
+
+
+def store_log_id(path: Path, log_id: str) -> None:
+    write_text(path, log_id)
+    with atomic_write(_home_file(path)) as file:
+        file.write(os.fsencode(path.parent.resolve()))
+
+
+def _home_file(path: Path) -> Path:
+    return path.with_name(f".{path.name}.folder")
+
+
 def _matches(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     entries = sorted(folder.iterdir()) if folder.is_dir() else []
     return [path for path in entries if any(map(path.match, patterns))]
@@ -65,8 +93,13 @@ def write_facts(folder: Path, prepared: "Prepared", parameters: int) -> None:
     write_text(folder / FACTS_FILE, json.dumps(format_header("run", _VERSION) | facts))
 
 
+def record_divergence(folder: Path, message: str) -> None:
+    """It lasts until the run next starts, which writes its facts anew."""
+    write_text(folder / FACTS_FILE, json.dumps(read_facts(folder) | {"diverged": message}))
+
+
 def read_facts(folder: Path) -> dict[str, Any]:
     if not (folder / FACTS_FILE).is_file():
         raise InputError(f"{folder} is not a run folder: it has no {FACTS_FILE}")
-    older = {"text": None, "lossless": False, "parameters": None}
+    older = {"text": None, "lossless": False, "parameters": None, "diverged": None}
     return older | parse_stored(read_text(folder / FACTS_FILE), "run", _VERSION, folder / FACTS_FILE)

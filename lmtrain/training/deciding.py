@@ -20,7 +20,8 @@ from lmtrain.runtime.console import say
 from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.training.loading.datamodule import TextDataModule
 from lmtrain.training.loading.text import continued_text, measured, new_text
-from lmtrain.training.optimization.schedule import Limits, Schedule
+from lmtrain.training.optimization.schedule import Schedule
+from lmtrain.training.resuming import check_schedule
 
 _SHOWN_CHOICES = ("encoder.dim", "data.batch_size", "optim.lr", "trainer.max_epochs")
 
@@ -48,8 +49,9 @@ def decide_run(request: Request, config: Config, checkpoint: Checkpoint | None, 
     else:
         config, prepared = begun(request, config, hardware)
     data = TextDataModule(config, _prepared=prepared, _saved=checkpoint)
-    limits = Limits.of(config.trainer)
-    schedule = Schedule(config.optim, limits, config.trainer.accumulate_grad_batches, data.batches_per_epoch)
+    schedule = Schedule.of(config, data.batches_per_epoch)
+    if checkpoint:
+        check_schedule(checkpoint.run, config, schedule, data.batches_per_epoch)
     return DecidedRun(replace(config, left_out=frozenset()), data, schedule, checkpoint)
 
 

@@ -25,11 +25,11 @@ from lmtrain.inference.evaluation import Evaluation
 from lmtrain.inference.evaluator import evaluate, unigram_perplexity
 from lmtrain.runtime import ranks
 from lmtrain.runtime.console import say
-from lmtrain.runtime.errors import TrainingError
+from lmtrain.runtime.errors import Diverged, TrainingError
 from lmtrain.storage.checkpoint import Checkpoint, checkpoints_in, newest_checkpoint, read_checkpoint
 from lmtrain.storage.folder_lock import FolderLock
 from lmtrain.storage.progress import Progress
-from lmtrain.storage.run import require_own_folder
+from lmtrain.storage.run import record_divergence, require_own_folder
 from lmtrain.training.callbacks.preemption import Preempted, Preemption, requeue
 from lmtrain.training.callbacks.progress_report import ProgressReport
 from lmtrain.training.callbacks.run_folder import RunFolder
@@ -112,7 +112,9 @@ def _run(request: Request, device: torch.device, lock: FolderLock, more_callback
 
     with ranks.together():
         if ranks.place().rank == 0:
-            require_room(make_plan(run, hardware.is_gpu), config, hardware)
+            plan = make_plan(run, hardware.is_gpu)
+            require_room(plan, config, hardware)
+            say(plan.export)
     with_placement = placed(config, data.corpus.unigram, hardware.is_gpu)
     module = _first_rank_first(lambda: _built(LanguageModelModule(with_placement, data, _decided=run)))
     with ranks.together():  # only now, so that bad input leaves no folder
@@ -136,7 +138,9 @@ def _outcome_of_complete(
     progress = checkpoint.run.progress
     prepared = run.data.prepared
     limits = " and ".join(f"trainer.{name}" for name in run.schedule.limits.reached(progress))
-    say(f"the run is complete at step {progress.step:,}. Raise {limits} to go on")
+    has_cooled = run.config.optim.cooldown and limits == "trainer.max_steps"
+    advice = "Its cooldown ends there" if has_cooled else f"Raise {limits} to go on"
+    say(f"the run is complete at step {progress.step:,}. {advice}")
     with ranks.together():
         if ranks.place().rank == 0:
             folder.repair(progress)
@@ -154,9 +158,8 @@ def _announce(run: DecidedRun, request: Request) -> None:
         say(f"continuing from {run.checkpoint.path}")
     elif is_run(folder):
         say(f"{folder} holds no checkpoint, so the run starts at step 0")
-    if run.schedule.decay_steps:
-        lowest = "its floor" if run.config.optim.floor else "zero"
-        say(f"the learning rate falls to {lowest} at step {run.schedule.decay_steps:,}")
+    if decay := run.schedule.describe():
+        say(decay)
 
 
 def _callbacks(run: DecidedRun, users: list[Callback], folder: RunFolder) -> list[Callback]:
@@ -251,6 +254,8 @@ def _train(
     except SystemExit as error:
         raise error.__context__ or error from None  # Lightning turns a KeyboardInterrupt into exit status 1
     except TrainingError as error:
+        if isinstance(error, Diverged) and trainer.is_global_zero:
+            record_divergence(folder.path, str(error))
         saved = list(checkpoints_in(folder.path).values())
         kept = f"The last good checkpoint is {saved[-1]}" if saved else "No checkpoint had been saved yet"
         raise TrainingError(f"{error}. {kept}") from error

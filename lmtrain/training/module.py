@@ -65,7 +65,7 @@ class LanguageModelModule(LightningModule):
         self._carried: State = ()  # the encoder's state that training starts from
         self.evaluation: Evaluation | None = None  # the latest one
         self.anchor = nn.Parameter(torch.zeros(()))  # DDP refuses a module with nothing to reduce, such as CBOW
-        self._resumed: dict[str, Any] | None = None  # the Trainer settings of the checkpoint that is being resumed
+        self._resumed: RunState | None = None  # that of the checkpoint, until the next batch
         # The architecture whose components have been checked. In one process, `fit` does that in its plan.
         self._checked = config.architecture if _decided and ranks.place() == ranks.ALONE else None
         self.save_hyperparameters({"lmtrain": config.to_dict()})
@@ -151,7 +151,9 @@ class LanguageModelModule(LightningModule):
             say("whole batches are replayed from a CUDA graph")
         if self._resumed is not None:
             self._close_window()  # a callback may have saved before `on_train_batch_end` did this
-            resuming.on_resumed(trainer, self.run.progress, self._resumed, self._trainer_settings())
+            if self._schedule is None:  # `fit` has checked its own
+                resuming.check_schedule(self._resumed, self.config, self.schedule, self.data.batches_per_epoch)
+            resuming.on_resumed(trainer, self.run.progress, self._resumed.settings, self._trainer_settings())
 
     def _schedule_of_trainer(self) -> Schedule:
         trainer = self.trainer
@@ -165,14 +167,20 @@ class LanguageModelModule(LightningModule):
         if self._resumed is not None:
             lightning_internals.set_logged_steps(self.trainer, self.run.progress.step)
             self._resumed = None
+        self._steps().begin(batch)
 
     def training_step(self, item: TrainingBatch, batch_idx: int) -> Tensor:
         loss = self._steps().forward(item)
         return loss + 0 * self.anchor if self.anchor.requires_grad else loss
 
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Any) -> None:
+        if self._steps().microbatches == 1:  # else `Steps.begin` has done it, before the first of them
+            super().optimizer_zero_grad(epoch, batch_idx, optimizer)
+
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        if not self._steps().was_captured:
-            super().backward(loss, *args, **kwargs)
+        steps = self._steps()
+        if not steps.was_captured:
+            super().backward(loss if steps.microbatches == 1 else loss / steps.microbatches, *args, **kwargs)
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
         steps = self._steps()
@@ -204,7 +212,7 @@ class LanguageModelModule(LightningModule):
         if self.writes_row() or (is_first_or_last and not self._steps().is_accumulating):
             self.read_losses()
             self.log_number("train/loss", progress.window_loss / progress.window_tokens, prog_bar=True)
-            self.log_number("train/lr", self.config.optim.lr * self.schedule.rate_factor(progress.step - 1))
+            self.log_number("train/lr", self.config.optim.lr * self._steps().last_rate_factor)
             self.log_number("tokens", progress.tokens)
             if progress.window_steps:
                 self.log_number("train/grad_norm", progress.window_norm / progress.window_steps)
@@ -345,7 +353,7 @@ class LanguageModelModule(LightningModule):
             resuming.place_counters(checkpoint, self.run.progress, self.data.batches_per_epoch)
             carried = resuming.own_encoder_state(saved.run.carried, self.config.data)
             self._carried = tuple(part.to(self.trainer.strategy.root_device, copy=True) for part in carried)
-        self._resumed = saved.run.settings if is_fitting else None
+        self._resumed = saved.run if is_fitting else None
         self.steps = None
 
     def _take_over(self, saved: Checkpoint, is_fitting: bool) -> None:
@@ -371,12 +379,12 @@ class LanguageModelModule(LightningModule):
     def _trainer_settings(self) -> dict[str, Any]:
         """What changes the course of a run, and is the Trainer's to set."""
         if not hasattr(self, "schedule"):
-            return self._resumed or {}
+            return self._resumed.settings if self._resumed else {}
         trainer = self.trainer
         return {
             "accumulate_grad_batches": trainer.accumulate_grad_batches,
             "precision": trainer.precision,
             "gradient_clip_val": trainer.gradient_clip_val,
             "limit_train_batches": trainer.limit_train_batches,
-            "the step at which the learning rate reaches zero": self.schedule.decay_steps,
+            resuming.DECAY_END: self.schedule.decay_steps,
         }

@@ -13,7 +13,8 @@ from lmtrain.config.request import Request
 from lmtrain.config.schema import TrainerConfig
 from lmtrain.runtime import ranks
 from lmtrain.runtime.errors import InputError
-from lmtrain.runtime.files import digest, read_text, write_text
+from lmtrain.runtime.files import digest
+from lmtrain.storage.run import own_log_id, store_log_id
 
 
 def user_parts(request: Request, options: TrainerConfig) -> tuple[list[Callback], list[Logger]]:
@@ -49,9 +50,8 @@ def in_step_with_run(logger: Logger, entry: dict[str, Any], folder: Path, step: 
     """Makes a logger count steps as `metrics.jsonl` does, and TensorBoard keep one curve for a run at `step`."""
     if isinstance(logger, TensorBoardLogger) and ranks.place().rank == 0:
         record = folder / f"tensorboard-{digest(entry)[:8]}"
-        if not record.exists():
-            write_text(record, str(logger.version))
-        version = read_text(record)
+        version = own_log_id(record) or str(logger.version)
+        store_log_id(record, version)
         options = {
             "purge_step": step + 1,  # hides steps that are taken again
             "filename_suffix": f".{time.time_ns()}",  # tensorboardX would write over a file of the same second

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from lmtrain.config.data import DataConfig
+from lmtrain.config.data import DataConfig, VocabConfig
 from lmtrain.config.schema import Config, WandbConfig
 from lmtrain.data.cache.prepared import cache_root
 from lmtrain.data.sources.locating import split_source
@@ -37,12 +37,12 @@ def check_cache(data: DataConfig) -> str:
     return f"{folder} takes locks, links and renames, and has {_free_space(folder)}{alone}"
 
 
-def check_text(data: DataConfig) -> str:
+def check_text(data: DataConfig, vocab: VocabConfig) -> str:
     if not (data.train or data.dataset):
         return "the config names none"
     if data.dataset and ranks.place().rank:  # one request is enough for the Hub
         return ""
-    source = split_source(data, "train")
+    source = split_source(data, "train", vocab=vocab)
     with closing(source.rows()) as batches:
         if not any(any(map(str.strip, rows)) for rows in batches):
             raise InputError(f"{source} is empty: it holds no text")

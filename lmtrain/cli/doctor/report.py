@@ -32,7 +32,11 @@ def examine(config: Config) -> bool:
             ("collectives", partial(hardware.check_collectives, device), _NETWORK_ADVICE),
             ("run folder", partial(places.check_run_folder, config), "Choose a run.dir on another file system"),
             ("cache", partial(places.check_cache, config.data), "Choose another data.cache_dir"),
-            ("text", partial(places.check_text, config.data), "Run `lmtrain prepare` where the Hub can be reached"),
+            (
+                "text",
+                partial(places.check_text, config.data, config.vocabulary_keys),
+                "Run `lmtrain prepare` where the Hub can be reached",
+            ),
             ("W&B", partial(places.check_wandb, config.wandb), "Set wandb.mode=offline"),
             *((name, check, hardware.ADVICE) for name, check in hardware.checks(device)),
         ]

@@ -15,7 +15,7 @@ from lmtrain.data.blocks import RawSize
 from lmtrain.data.cache.numbering import Numbering
 from lmtrain.data.cache.token_files import finish_tokens, move_tail
 from lmtrain.data.cache.writing import RECORD, Shards, finished_shards, write_tokens
-from lmtrain.data.excerpts import Excerpt, ObservedSource, excerpt_of, read_into
+from lmtrain.data.excerpts import Excerpt, excerpt_of, observed, read_into
 from lmtrain.data.rows import Source
 from lmtrain.data.seen.share import Record
 from lmtrain.data.seen.spans import share_within, without
@@ -84,7 +84,7 @@ class CacheBuilder:
     def build(self, folder: Path) -> None:
         origin = Origin.of(self.data, split_source(self.data, "train", self.stored), self.commit)
         data = origin.pinned(self.data)
-        test_source = checked_test_source(data, self.stored)
+        test_source = checked_test_source(data, self.vocab, self.stored)
         test = excerpt_of(test_source) if test_source else []
         read = self._read(data, test, folder)
         if read.splits.removes_copies and any(_is_mostly_seen(rows, read.record) for rows in read.ends.values()):
@@ -127,7 +127,7 @@ class CacheBuilder:
             splits.train.is_separator = numbering.is_separator
         shards = None if kept_out else Shards(folder, numbering.state, finished)
         recorder = Recorder(HeldOutIndex([*named.excerpts, test] if named else []))
-        train = splits.train if splits.held_out else ObservedSource(splits.train, recorder.add)
+        train = splits.train if splits.held_out else observed(splits.train, recorder.add)
         size = write_tokens(train, numbering.encode, self._keeps_blank, folder / "train", shards=shards)
         ends = {name: rows() for name, rows in splits.held_out.items()}
         if ends:  # they are known only now, so checking them takes a second pass
@@ -175,7 +175,7 @@ def write_scored(
     """Writes a text that will be scored. Unless it is given, its excerpt is taken on the way."""
     speller = SpelledSizeCounter(vocabulary)
     taken = Excerpt()
-    source = ObservedSource(source, taken.add) if excerpt is None else source
+    source = observed(source, taken.add) if excerpt is None else source
     encode = vocabulary.encode_block
     size = write_tokens(source, encode, keep_blank, stem, may_be_blank=may_be_blank, on_block=speller.add)
     facts, _ = finish_tokens(stem, vocabulary, size)

@@ -12,7 +12,7 @@ import numpy as np
 from lmtrain.config.data import VocabConfig
 from lmtrain.data.blocks import blocks
 from lmtrain.data.cache.token_files import read_chunks
-from lmtrain.data.excerpts import Excerpt, ObservedSource
+from lmtrain.data.excerpts import Excerpt, observed
 from lmtrain.data.rows import Source
 from lmtrain.data.seen.share import Record, seen_by
 from lmtrain.data.vocabulary.choosing import choose_tokens
@@ -119,7 +119,7 @@ def _unknown_words(vocabulary: Vocabulary, source: Source) -> tuple[Counter[str]
     encode = vocabulary.splitting.encoder(ids, 0)
     counts = Counter[int]()
     excerpt = Excerpt()
-    for block in blocks(ObservedSource(source, excerpt.add), keep_blank=False):
+    for block in blocks(observed(source, excerpt.add), keep_blank=False):
         found = encode(block).ids
         counts.update(found[found > 0].tolist())
     return Counter({word: counts[index] for word, index in ids.items() if index}), excerpt.rows

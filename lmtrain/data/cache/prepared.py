@@ -14,7 +14,7 @@ from lmtrain.data.cache.numbering import Numbering, with_new_words
 from lmtrain.data.cache.token_files import Text, finish_tokens, open_text, warn_about_text, warn_if_unspaced
 from lmtrain.data.cache.writing import write_tokens
 from lmtrain.data.editions import CURRENT
-from lmtrain.data.excerpts import ObservedSource
+from lmtrain.data.excerpts import observed
 from lmtrain.data.rows import Source
 from lmtrain.data.seen.share import Record
 from lmtrain.data.seen.text_record import Recorder, TextRecord
@@ -122,7 +122,7 @@ def extended_vocabulary(data: DataConfig, vocab: VocabConfig, earlier: Vocabular
         return for_new_run(earlier)
 
     def build(folder: Path) -> None:
-        whole, _ = named_sources(data)
+        whole, _ = named_sources(data, vocab)
         parts = list(training_entries(whole, data).values()) if data.train[1:] and not data.streaming else []
         train = train_and_valid(data, vocab).train
         (folder / "vocab.json").write_text(with_new_words(earlier, learned, train, parts, vocab).to_json())
@@ -145,10 +145,10 @@ def read_training_text(data: DataConfig, vocab: VocabConfig) -> tuple[Vocabulary
     """The whole training source and its vocabulary, with nothing held out and nothing cached."""
     with tempfile.TemporaryDirectory(prefix="lmtrain-") as folder:
         stem = Path(folder) / "text"
-        source = split_source(data, "train", quiet=False)
+        source = split_source(data, "train", vocab=vocab, quiet=False)
         numbering = Numbering(vocab, source, data.sample_words)
         recorder = Recorder()
-        size = write_tokens(ObservedSource(source, recorder.add), numbering.encode, data.mode == "continuous", stem)
+        size = write_tokens(observed(source, recorder.add), numbering.encode, data.mode == "continuous", stem)
         vocabulary, new_ids = numbering.finish(stem)
         facts, vocabulary.counts = finish_tokens(stem, vocabulary, size, new_ids)
         text = open_text(stem, vocabulary.eos, facts)
@@ -157,8 +157,8 @@ def read_training_text(data: DataConfig, vocab: VocabConfig) -> tuple[Vocabulary
 
 
 def _key(data: DataConfig, vocab: VocabConfig, stored: Vocabulary | None = None, *, quiet: bool = True) -> list[object]:
-    train, valid = named_sources(data, stored, quiet=quiet)
-    test = checked_test_source(data, stored)
+    train, valid = named_sources(data, vocab, stored, quiet=quiet)
+    test = checked_test_source(data, vocab, stored)
     files = [checksum(path) for path in _vocabulary_files(vocab)]
     sample = (data.streaming or vocab.learn or vocab.split == "auto") and [data.streaming, data.sample_words]
     key = [_VERSION, train.identity(), valid and valid.identity(), test and test.identity()]
@@ -166,6 +166,8 @@ def _key(data: DataConfig, vocab: VocabConfig, stored: Vocabulary | None = None,
     entries = [training_entries(train, data) if data.weights else {}, validation_entries(valid, data)]
     if any(entries):
         key.append([{name: part.identity() for name, part in each.items()} for each in entries])
+    if data.streaming and data.weights:  # they divide the sample
+        key.append(data.shares)
     return key
 
 

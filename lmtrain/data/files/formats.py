@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from lmtrain.config.data import DataConfig
 from lmtrain.data.files.lines import is_undecoded, line_blocks, wrong_encoding
 from lmtrain.data.files.not_text import refuse_token_ids
 from lmtrain.data.files.tables import distinct_names, table_column
-from lmtrain.data.rows import ReadError, as_text, encodable, missing_column
+from lmtrain.data.rows import Decode, ReadError, as_text, encodable, is_token_ids, missing_column
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import COMPRESSIONS
@@ -46,13 +46,20 @@ def named_format(path: Path) -> str | None:
 
 
 def read_rows(
-    path: Path | None, form: str | None, column: str, encoding: str, *, cleans: bool = True, checks: bool = True
+    path: Path | None,
+    form: str | None,
+    column: str,
+    encoding: str,
+    *,
+    cleans: bool = True,
+    checks: bool = True,
+    decode: Decode | None = None,
 ) -> Iterator[list[str]]:
     """The rows of `path`, or of standard input. Without a `form`, the suffix gives the format, or else the content."""
     origin = path or "standard input"
     form = form or trusted_format(path, column)
     if form == "parquet" or (form is None and path and is_parquet(path)):
-        return ([as_text(value, column, path) for value in batch[column]] for batch in parquet_batches(path, column))
+        return (column_rows(batch[column], column, path, decode) for batch in parquet_batches(path, column))
     blocks = line_blocks(path, encoding, cleans=cleans, checks=checks)
     if form is None:
         first, blocks = first_lines(blocks)
@@ -60,7 +67,7 @@ def read_rows(
     if form == "text":
         return blocks
     if form == "jsonl":
-        rows = _texts(json_records(blocks, column, encoding, origin), column, cleans)
+        rows = _texts(json_records(blocks, column, encoding, origin), column, cleans, decode)
     else:
         rows = table_column(itertools.chain.from_iterable(blocks), form, column, origin)
     return iter(lambda: list(itertools.islice(rows, _BATCH_ROWS)), [])
@@ -82,9 +89,24 @@ def first_lines(blocks: Iterator[list[str]]) -> tuple[list[str], Iterator[list[s
     return first, itertools.chain(read, blocks)
 
 
-def _texts(records: Iterator[Record], column: str, cleans: bool) -> Iterator[str]:
+def column_rows(values: Iterable[Any], column: str, origin: object, decode: Decode | None) -> list[str]:
+    rows = []
+    for value in values:
+        if isinstance(value, str):
+            rows.append(value)
+        elif decode and is_token_ids(value):
+            rows += decode(value, column, origin)
+        else:
+            rows.append(text_of({column: value}, column, str(origin)))
+    return rows
+
+
+def _texts(records: Iterator[Record], column: str, cleans: bool, decode: Decode | None) -> Iterator[str]:
     has_warned = False
     for place, value, written in records:
+        if decode and isinstance(value, dict) and is_token_ids(value.get(column)):
+            yield from decode(value[column], column, place)
+            continue
         text = text_of(value, column, place)
         has_escapes = not written or "\\u" in written
         cleaned = encodable(text).replace("\0", " ") if cleans and has_escapes else text
@@ -150,10 +172,9 @@ def parquet_batches(path: Path | None, column: str, *, every_column: bool = Fals
     try:
         with path.open("rb") as file, pyarrow.parquet.ParquetFile(file) as table:
             names = table.schema_arrow.names
-            if column not in names or pyarrow.types.is_nested(table.schema_arrow.types[names.index(column)]):
+            if column not in names:
                 for first in itertools.islice(table.iter_batches(1), 1):
                     refuse_token_ids(first.to_pylist()[0], column, path)
-            if column not in names:
                 raise missing_column(column, names, path)
             for batch in table.iter_batches(_BATCH_ROWS, columns=None if every_column else [column], use_threads=False):
                 yield batch.rename_columns(distinct_names(batch.schema.names)).to_pydict()

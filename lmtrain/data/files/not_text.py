@@ -3,12 +3,16 @@
 import re
 from typing import Any
 
+from lmtrain.data.rows import is_token_ids
 from lmtrain.runtime.errors import InputError
 
 _READABLE = "lmtrain reads plain text, JSON, JSONL, CSV, TSV and parquet"
 _UNPACK = "Unpack it, and name the text files in it"
 _EXTRACT = "Save its text in one of those formats"
-_DECODE = "Give the text that any token ids were made from, or decode them, and name the tokenizer in vocab.tokenizer"
+_DECODE = (
+    "Give the text that any token ids were made from. "
+    "Training also takes lists of ids, with their column in data.column and their tokenizer in vocab.tokenizer"
+)
 #: How a file starts once it is decompressed, what it is, and what the user can do.
 _KINDS = [
     (rb"(?s).{257}ustar( {2})?\0", "a tar archive", _UNPACK),
@@ -53,7 +57,7 @@ def refuse_token_ids(record: dict[str, Any], column: str, origin: object) -> Non
     if any(isinstance(value, str) for value in fields.values()):
         return
     for name, value in fields.items():
-        if isinstance(value, list) and value and all(type(item) is int for item in value):
+        if is_token_ids(value) and value:
             raise _not_text(origin, f"has token ids in '{name}'", _DECODE)
 
 

@@ -28,6 +28,16 @@ def training_entries(train: Source, data: DataConfig, *, are_required: bool = Fa
     return entries
 
 
+def heaviest_first(train: Source, data: DataConfig) -> list[tuple[Source, float]]:
+    """The weighted entries with their shares. Among equal shares, the one with the smallest files comes first."""
+
+    def size(entry: Any) -> int:
+        return sum(path.stat().st_size for path in entry.paths)
+
+    shared = zip(training_entries(train, data, are_required=True).values(), data.shares, strict=True)
+    return sorted(shared, key=lambda pair: (-pair[1], size(pair[0])))
+
+
 def validation_entries(valid: Source | None, data: DataConfig) -> dict[str, Source]:
     """Each entry of `data.valid` as a source, by its name. It is empty unless there are several."""
     if not (isinstance(valid, LocalFiles) and data.valid[1:]):

@@ -190,7 +190,7 @@ class WithoutTails:
                 has_end |= bool(held_out)
                 self.ends += held_out if self._counts_blanks else self._unseen(_with_few_blanks(held_out), kept)
                 if kept:  # the next file starts a row of its own
-                    yield kept if number == count else [*kept[:-1], str(kept[-1])]
+                    yield [*kept[:-1], str(kept[-1])] if number < count and isinstance(kept[-1], PartialRow) else kept
                 group = new_group()
         if has_text and not has_end:
             raise too_few_rows()

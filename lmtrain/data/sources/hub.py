@@ -14,9 +14,9 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from lmtrain.config.data import BUILTIN_DATASET
-from lmtrain.data.files.formats import text_of
+from lmtrain.data.files.formats import column_rows
 from lmtrain.data.files.not_text import refuse_token_ids
-from lmtrain.data.rows import RETRY_SECONDS, MissingSplit, ReadError, Source, missing_column, unwrapped
+from lmtrain.data.rows import RETRY_SECONDS, Decode, MissingSplit, ReadError, Source, missing_column, unwrapped
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import file_identity
@@ -56,6 +56,7 @@ class HubSplit:
     markers: str  # which of `<s>` and `</s>` around a row are dropped
     literal_cells: bool  # whether CSV cells are read as they are written, without pandas' guesses at their types
     reader_version: int  # part of the cache's key
+    decode: Decode | None = field(default=None, compare=False)
     shard: Any = field(default=None, repr=False)  # an opened part of the split, to read in its place
 
     def __str__(self) -> str:
@@ -81,17 +82,14 @@ class HubSplit:
     def rows(self) -> Generator[list[str], None, None]:
         with _reading(self.dataset):
             dataset = self._open() if self.shard is None else self.shard
-            place = str(self)
             tables = dataset.with_format("arrow").iter(_BATCH_ROWS)
             try:
                 for table in tables:
                     self._require_column(table)
-                    rows = [
-                        text_of({self.column: value}, self.column, place) for value in table[self.column].to_pylist()
-                    ]
+                    values = table[self.column].to_pylist()
                     if self.literal_cells:
-                        rows = [row.removeprefix(_BOM) for row in rows]
-                    yield unwrapped(rows, self.markers)
+                        values = [value.removeprefix(_BOM) if isinstance(value, str) else value for value in values]
+                    yield unwrapped(column_rows(values, self.column, self, self.decode), self.markers)
             finally:
                 # A parquet stream that is still open when the interpreter exits aborts the process.
                 tables.close()

@@ -6,16 +6,19 @@ import re
 import sys
 import sysconfig
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from lmtrain.config.data import BUILTIN_DATASET, DataConfig
+from lmtrain.config.data import BUILTIN_DATASET, DataConfig, VocabConfig
 from lmtrain.data.editions import CURRENT, Rules
 from lmtrain.data.files.formats import named_format, read_rows
-from lmtrain.data.rows import MissingSplit, ReadError, Source, unwrapped
+from lmtrain.data.rows import Decode, MissingSplit, ReadError, Source, unwrapped
 from lmtrain.data.sources.held_out import is_the_training_text, training_files
 from lmtrain.data.sources.hub import HubSplit
+from lmtrain.data.sources.token_ids import TokenIds
+from lmtrain.data.vocabulary.choosing import given_vocabulary
+from lmtrain.data.vocabulary.splitting import Splitting
 from lmtrain.data.vocabulary.vocabulary import Vocabulary
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
@@ -31,11 +34,22 @@ _BLOCK_LINES = 100  # lines that stay together in one split
 _VALID_EVERY = 50  # blocks
 
 
-def split_source(data: DataConfig, split: str, stored: Vocabulary | None = None, *, quiet: bool = True) -> Source:
+def split_source(
+    data: DataConfig,
+    split: str,
+    stored: Vocabulary | None = None,
+    vocab: VocabConfig | None = None,
+    *,
+    quiet: bool = True,
+) -> Source:
     """The text of one split, read as the run with the vocabulary `stored` read it, or else as a new run would.
 
-    Unless `quiet`, it names the files that it leaves out.
+    A column of token ids needs that vocabulary, or the one that `vocab` names. Unless `quiet`, it names the files that
+    it leaves out.
     """
+    vocab = vocab or VocabConfig()
+    splitting = Splitting("whitespace", vocab.lowercase, vocab.normalize)
+    decode = TokenIds(lambda: stored or given_vocabulary(vocab, splitting))
     rules = stored.rules if stored else CURRENT
     if split == "valid" and rules.splits_by_file and is_the_training_text(data, split):
         raise MissingSplit("data.valid names the training text")
@@ -45,7 +59,7 @@ def split_source(data: DataConfig, split: str, stored: Vocabulary | None = None,
             paths, notes = training_files(paths, data)
             if notes and not quiet:
                 say("\n".join(notes[:_SHOWN_NOTES]) + ("\n..." if notes[_SHOWN_NOTES:] else ""))
-        return LocalFiles(paths, data.column, data.encoding, data.format, rules)
+        return LocalFiles(paths, data.column, data.encoding, data.format, rules, decode)
     if data.dataset == BUILTIN_DATASET and split != "test":
         return StandardLibrary(split)
     if data.dataset and data.dataset != BUILTIN_DATASET:
@@ -58,6 +72,7 @@ def split_source(data: DataConfig, split: str, stored: Vocabulary | None = None,
             rules.markers,
             rules.detects_format,
             rules.edition,
+            decode,
         )
     if split == "train":
         raise InputError("no training text: set data.train to files, or data.dataset to a Hub dataset")
@@ -73,7 +88,7 @@ def has_validation_files(data: DataConfig, stored: Vocabulary) -> bool:
 def files_to_score(paths: list[Path], data: DataConfig, form: str | None, vocabulary: Vocabulary) -> Source:
     """Files that are new to a model. Their rows lose the same `<s>` and `</s>` as its training text did."""
     rules = replace(CURRENT, markers=vocabulary.splitting.markers)
-    return LocalFiles(paths, data.column, data.encoding, form, rules)
+    return LocalFiles(paths, data.column, data.encoding, form, rules, TokenIds(lambda: vocabulary))
 
 
 def find_files(patterns: list[str], key: str) -> list[Path]:
@@ -98,6 +113,7 @@ class LocalFiles:
     encoding: str
     format: str | None = None  # else each file's suffix says, or its content
     rules: Rules = CURRENT
+    decode: Decode | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return str(self.paths[0]) + (f" and {len(self.paths) - 1} more" if self.paths[1:] else "")
@@ -137,8 +153,10 @@ class LocalFiles:
         elif form == "text" and is_arpa(path):
             raise InputError(f"{path} is an ARPA model, not a text. `lmtrain ngram` converts it when given it alone")
         elif self.rules.detects_format and not self.format:
-            return read_rows(path, None, self.column, self.encoding, checks=checks)
-        return read_rows(path, form, self.column, self.encoding, cleans=self.rules.cleans, checks=checks)
+            return read_rows(path, None, self.column, self.encoding, checks=checks, decode=self.decode)
+        return read_rows(
+            path, form, self.column, self.encoding, cleans=self.rules.cleans, checks=checks, decode=self.decode
+        )
 
 
 @dataclass

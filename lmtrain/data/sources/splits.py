@@ -1,14 +1,13 @@
 """Splitting a source into training and held-out text."""
 
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lmtrain.config.data import DataConfig, VocabConfig
 from lmtrain.data.editions import CURRENT
-from lmtrain.data.excerpts import read_into
+from lmtrain.data.excerpts import MappedSource, read_into
 from lmtrain.data.rows import MissingSplit, Source
 from lmtrain.data.seen.share import Record, unseen_part
 from lmtrain.data.seen.text_record import HeldOutIndex
@@ -30,21 +29,21 @@ class Splits(NamedTuple):
 
 
 def named_sources(
-    data: DataConfig, stored: Vocabulary | None = None, *, quiet: bool = True
+    data: DataConfig, vocab: VocabConfig, stored: Vocabulary | None = None, *, quiet: bool = True
 ) -> tuple[Source, Source | None]:
     """The training text, and the validation text if the config or the dataset names one."""
-    train = split_source(data, "train", stored, quiet=quiet)
+    train = split_source(data, "train", stored, vocab, quiet=quiet)
     try:
-        return train, split_source(data, "valid", stored)
+        return train, split_source(data, "valid", stored, vocab)
     except MissingSplit:
         return train, None
 
 
-def checked_test_source(data: DataConfig, stored: Vocabulary | None) -> Source | None:
+def checked_test_source(data: DataConfig, vocab: VocabConfig, stored: Vocabulary | None) -> Source | None:
     """The test files, if they exist, so that they can be compared with the training text. A run doesn't need them."""
     is_there = data.test and all(map(matching_files, data.test)) and not is_the_training_text(data, "test")
     rules = stored.rules if stored else CURRENT
-    return split_source(data, "test", stored) if is_there and rules.removes_copies else None
+    return split_source(data, "test", stored, vocab) if is_there and rules.removes_copies else None
 
 
 def train_and_valid(
@@ -61,7 +60,7 @@ def train_and_valid(
     """
     rules = stored.rules if stored else CURRENT
     cuts_tokens = bool(stored and stored.tokenizer_json and not rules.measures_text)
-    source, valid = named_sources(data, stored)
+    source, valid = named_sources(data, vocab, stored)
     valid = valid if valid is not None and _has_split(valid) else None
     own_split = None
     if isinstance(valid, StandardLibrary) and rules.removes_copies:  # lmtrain chose it, so it must be unseen
@@ -71,22 +70,27 @@ def train_and_valid(
     unseen = partial(unseen_part, earlier if rules.removes_copies else ())
 
     def cleaned(train: Source) -> Source:
-        return _WithoutCopies(train, kept_out) if kept_out else train
+        note = ", without its copies of the held-out text (set data.valid),"
+        return MappedSource(train, kept_out.removed_from, note) if kept_out else train
 
-    if data.streaming:  # only a sample is kept, for the counts and the tree
-        sample = FirstRows(source, data.sample_words, None if valid else False, by_words)
-        rows = FirstRows(source, min(data.sample_words, _STREAM_HELD_OUT_WORDS), True, by_words)
-        held_out = {} if valid else {"": lambda: unseen(_all_rows(rows), [])}
-        return Splits(cleaned(sample), valid, held_out, rules.removes_copies, lambda: sample.reached_the_end)
+    def unseen_rows(rows: Source) -> list[str]:
+        return unseen(_all_rows(rows), [])
 
-    if own_split is not None:
-        return Splits(cleaned(source), None, {"": lambda: unseen(_all_rows(own_split), [])}, rules.removes_copies)
+    if own_split is not None and not data.streaming:
+        return Splits(cleaned(source), None, {"": partial(unseen_rows, own_split)}, rules.removes_copies)
 
     keep_blank = data.mode == "continuous"
     entries = training_entries(source, data, are_required=True) if data.weights else {"": source}
-    held_out = {}
-    for name, entry in entries.items():
-        if valid is None and not cuts_tokens:
+    held_out: dict[str, Callable[[], list[str]]] = {}
+    samples: list[FirstRows] = []
+    for (name, entry), share in zip(entries.items(), data.shares, strict=True):
+        if data.streaming:  # only a sample is kept, for the counts and the tree
+            if valid is None:
+                words = math.ceil(share * min(data.sample_words, _STREAM_HELD_OUT_WORDS))
+                held_out[name] = partial(unseen_rows, FirstRows(entry, words, True, by_words))
+            entry = FirstRows(entry, math.ceil(share * data.sample_words), None if valid else False, by_words)
+            samples.append(entry)
+        elif valid is None and not cuts_tokens:
             entry = WithoutTails(
                 entry,
                 unseen,
@@ -97,9 +101,8 @@ def train_and_valid(
             )
             held_out[name] = partial(getattr, entry, "ends")
         entries[name] = cleaned(entry)
-    return Splits(
-        JoinedSources(entries, keep_blank) if data.weights else entries[""], valid, held_out, rules.removes_copies
-    )
+    train = JoinedSources(entries, keep_blank) if data.weights else entries[""]
+    return Splits(train, valid, held_out, rules.removes_copies, lambda: all(each.reached_the_end for each in samples))
 
 
 def _all_rows(source: Source) -> list[str]:
@@ -113,22 +116,3 @@ def _has_split(source: Source) -> bool:
         return bool(source.shards())
     except MissingSplit:
         return False
-
-
-@dataclass
-class _WithoutCopies:
-    source: Source
-    kept_out: HeldOutIndex
-
-    def __str__(self) -> str:
-        return f"{self.source}, without its copies of the held-out text (set data.valid),"
-
-    def identity(self) -> Any:
-        return self.source.identity()
-
-    def shards(self) -> list[Source]:
-        return [self]
-
-    def rows(self) -> Generator[list[str], None, None]:
-        with closing(self.source.rows()) as batches:
-            yield from map(self.kept_out.removed_from, batches)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lmtrain.data.rows import encodable
+from lmtrain.data.rows import encodable, given_ids
 from lmtrain.runtime.errors import InputError
 
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -71,7 +71,31 @@ class Subwords:
     def pieces(self) -> dict[str, int]:
         return {piece: index for piece, index in self._tokenizer.get_vocab().items() if piece != _SEPARATOR}
 
+    def special_tokens(self) -> dict[str, int]:
+        added = self._tokenizer.get_added_tokens_decoder().items()
+        return {token.content: index for index, token in added if token.special}
+
+    def template_ids(self) -> list[int]:
+        """What the tokenizer's default call puts around a text."""
+        return self._tokenizer.encode("").ids
+
+    @property
+    def can_decode(self) -> bool:
+        """Without a decoder, pieces are joined by spaces, which is right only for whole words."""
+        return self._tokenizer.decoder is not None or type(self._tokenizer.model).__name__ == "WordLevel"
+
     def encode(self, texts: list[str], eos: int) -> Encoded:
+        """A row that came with its ids keeps them."""
+        given = list(map(given_ids, texts))
+        others = [text for text, ids in zip(texts, given, strict=True) if ids is None]
+        encoded = self._tokenised(others, eos)
+        if len(others) == len(texts):
+            return encoded
+        tokenised = iter(np.split(encoded.ids, encoded.ends))
+        rows = [next(tokenised) if ids is None else np.append(ids, np.uint32(eos)) for ids in given]
+        return Encoded(np.concatenate(rows), np.cumsum(list(map(len, rows))))
+
+    def _tokenised(self, texts: list[str], eos: int) -> Encoded:
         if not texts:
             return Encoded(np.empty(0, np.uint32), np.empty(0, np.int64))
         step = -(-len(texts) // _GROUPS) if self._joins_rows else 1
@@ -84,7 +108,7 @@ class Subwords:
         if len(places) != len(texts):
             if not any("\0" in text for text in texts):
                 raise InputError("the tokenizer doesn't keep its special tokens whole, so it can't tell rows apart")
-            return self.encode([text.replace("\0", " ") for text in texts], eos)
+            return self._tokenised([text.replace("\0", " ") for text in texts], eos)
         ids[places] = eos
         return Encoded(ids, places + 1)
 

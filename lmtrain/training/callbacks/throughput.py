@@ -81,8 +81,8 @@ class Throughput(Callback):
     def on_before_backward(self, *_: object) -> None:
         self._phases.begin("backward")
 
-    def on_after_backward(self, *_: object) -> None:
-        self._phases.begin("optimizer")
+    def on_after_backward(self, trainer: Trainer, pl_module: LanguageModelModule) -> None:
+        self._phases.begin("forward" if pl_module.steps and pl_module.steps.is_mid_batch else "optimizer")
 
     def on_train_batch_start(self, *_: object) -> None:
         self._phases.begin("forward")

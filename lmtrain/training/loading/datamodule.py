@@ -1,5 +1,6 @@
 """The LightningDataModule: a config's text, as batches for training and for exact evaluation."""
 
+import math
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
@@ -13,10 +14,12 @@ from lmtrain.config.schema import Component, Config
 from lmtrain.data.batches import Order, training_order
 from lmtrain.data.cache.prepared import Prepared, encode_text
 from lmtrain.data.cache.token_files import Text
-from lmtrain.data.rows import MissingSplit
+from lmtrain.data.rows import MissingSplit, Source
 from lmtrain.data.seen.share import Record
+from lmtrain.data.seen.text_record import HeldOutIndex
+from lmtrain.data.sources.entries import heaviest_first
 from lmtrain.data.sources.origin import Origin
-from lmtrain.data.stream import Stream
+from lmtrain.data.stream import Stream, WeightedStream
 from lmtrain.data.vocabulary.vocabulary import epoch_id_map
 from lmtrain.encoders.base import ENCODERS
 from lmtrain.inference.evaluator import BATCH_SIZE, Segments, span_batches
@@ -83,16 +86,24 @@ class TextDataModule(LightningDataModule):
         )
 
     @cached_property
-    def stream(self) -> Stream | None:
+    def stream(self) -> Stream | WeightedStream | None:
         if not self._data.streaming:
             return None
         prepared = self.prepared
         source = prepared.source(self._data, "train")
-        held_out = prepared.held_out_texts().values()
+        held_out = HeldOutIndex(prepared.held_out_texts().values())
         seed = self._config.run.seed
         longest = self.origin.longest_row
-        copies = prepared.valid.excerpt if prepared.held_out and prepared.guards_held_out else []
-        return Stream(source, prepared.vocabulary, self._data, seed, prepared.held_out, longest, held_out, copies)
+        copies = HeldOutIndex([prepared.valid.excerpt if prepared.held_out and prepared.guards_held_out else []])
+
+        def stream(entry: Source, share: float) -> Stream:
+            data = replace(self._data, shuffle_tokens=math.ceil(share * self._data.shuffle_tokens))
+            return Stream(entry, prepared.vocabulary, data, seed, prepared.held_out, longest, held_out, copies)
+
+        if not self._data.weights[1:]:
+            return stream(source, 1)
+        entries = heaviest_first(source, self._data)
+        return WeightedStream([stream(*entry) for entry in entries], [share for _, share in entries])
 
     @property
     def batches_per_epoch(self) -> int | None:
@@ -149,6 +160,7 @@ class TextDataModule(LightningDataModule):
             partial(epoch_id_map, self.prepared.vocabulary, self._config.run.seed),
             module.model.context_size,
             module.model.encoder.lookahead_tokens,
+            module.config.trainer.microbatch_size,
             trainer.strategy.root_device,
         )
         self._close()

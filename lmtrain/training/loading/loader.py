@@ -14,7 +14,7 @@ import torch
 from lmtrain.data.batches import Batch, Order, PlannedBatch, Spans, gather
 from lmtrain.data.cache.token_files import Text
 from lmtrain.data.seen.text_record import TextRecord
-from lmtrain.data.stream import Position, Stream
+from lmtrain.data.stream import Position, Stream, WeightedStream
 from lmtrain.runtime import ranks
 from lmtrain.storage.progress import Progress
 
@@ -22,12 +22,14 @@ PlannedBatches = Generator[tuple[Text, PlannedBatch, Position | None, TextRecord
 
 
 class TrainingBatch(NamedTuple):
-    batch: Batch  # this rank's sequences
+    batch: Batch  # this rank's sequences, or the last microbatch of them
     continues: bool  # whether each sequence carries on from the batch before
     tokens: int  # on all ranks
     number: int  # in its epoch
     position: Position | None  # in the stream, after this batch
     record: TextRecord | None = None  # the hashes of the stream's next part, with that part's first batch
+    earlier: tuple[Batch, ...] = ()  # the other microbatches. All ranks have equally many
+    sequences: int = 0  # on this rank, which the microbatches divide as `Spans.share` does
 
 
 class EvaluationBatch(NamedTuple):
@@ -42,6 +44,7 @@ class _TrainingLoader:
         epoch_id_map: Callable[[int], np.ndarray | None],
         history: int,
         lookahead: int,
+        microbatch_size: int | None,
         device: torch.device,
     ) -> None:
         """`where` gives the Trainer's epoch and the module's progress, at the moment when an epoch's batches start."""
@@ -49,6 +52,7 @@ class _TrainingLoader:
         self._ids_in_pass = epoch_id_map
         self._history = history
         self._lookahead = lookahead
+        self._microbatch_size = microbatch_size
         self._device = device
         self._running: Generator[TrainingBatch, None, None] | None = None
 
@@ -61,9 +65,14 @@ class _TrainingLoader:
         if self._running is not None:
             self._running.close()
 
-    def make_batch(self, text: Text, planned: PlannedBatch, id_map: np.ndarray | None = None) -> Batch:
+    def make_batch(self, text: Text, planned: PlannedBatch, id_map: np.ndarray | None = None) -> list[Batch]:
+        """This rank's microbatches. Each takes part in collectives, so the rank with most sequences sets how many."""
         spans, shift, _ = planned
-        return gather(text, spans.share(ranks.place()), spans.length(), self._history, self._lookahead, shift, id_map)
+        place = ranks.place()
+        count = -(-len(spans.feed) // (place.world * self._microbatch_size)) if self._microbatch_size else 1
+        own = spans.share(place)
+        parts = (own.share(ranks.Place(index, count)) for index in range(count))
+        return [gather(text, part, spans.length(), self._history, self._lookahead, shift, id_map) for part in parts]
 
     # The position is saved with the module, because Lightning may have fetched a batch that isn't trained yet.
     # These two methods tell Lightning that the loader does resume.
@@ -82,8 +91,10 @@ class _TrainingLoader:
         with closing(self._plan(epoch, first, position)) as plan:
             ready: list[TrainingBatch] = []  # one batch ahead, so that its copy is queued early
             for index, (text, planned, after, record) in enumerate(plan, first):
-                batch = self.make_batch(text, planned, id_map).to(self._device)
-                ready.append(TrainingBatch(batch, planned.continues, planned.spans.tokens(), index, after, record))
+                *earlier, last = (part.to(self._device) for part in self.make_batch(text, planned, id_map))
+                item = TrainingBatch(last, planned.continues, planned.spans.tokens(), index, after, record)
+                sequences = len(planned.spans.share(ranks.place()).feed)
+                ready.append(item._replace(earlier=tuple(earlier), sequences=sequences))
                 if len(ready) > 1:
                     yield ready.pop(0)
             yield from ready
@@ -107,7 +118,7 @@ class CachedLoader(_TrainingLoader):
 
 
 class StreamLoader(_TrainingLoader):
-    def __init__(self, stream: Stream, *args: Any) -> None:
+    def __init__(self, stream: Stream | WeightedStream, *args: Any) -> None:
         super().__init__(*args)
         self._stream = stream
 

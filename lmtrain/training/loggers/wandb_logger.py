@@ -25,10 +25,10 @@ from lmtrain.model.parameters import parameters_by_part
 from lmtrain.runtime import ranks
 from lmtrain.runtime.console import say
 from lmtrain.runtime.errors import InputError
-from lmtrain.runtime.files import write_text
 from lmtrain.storage.export import write_export
 from lmtrain.storage.folders import open_model
 from lmtrain.storage.metrics import Row, read_rows, validation_loss
+from lmtrain.storage.run import own_log_id, store_log_id
 from lmtrain.training.loggers.jsonl_logger import as_row
 from lmtrain.training.module import LanguageModelModule
 
@@ -94,7 +94,10 @@ def _send_samples(run: Any, samples: list[str]) -> None:
 
 
 class WandbLogger(Logger):
-    """Follows the config's `wandb` section. The run's id is kept in `run.dir`, so a resumed run continues under it."""
+    """Follows the config's `wandb` section.
+
+    The run's id is kept in `run.dir`, so a resumed run continues under it. A copy of that folder gets a new one.
+    """
 
     name = ""
     version = ""
@@ -106,6 +109,7 @@ class WandbLogger(Logger):
         self._mode = wandb_mode(config.wandb.mode) if ranks.place().rank == 0 else "disabled"
         self._run: Any = None
         self._run_id: str | None = None
+        self._has_new_id = False
         self._rows = 0
         self._best_loss = math.inf
         self._sent_rows = 0  # how many rows the server had when this process began
@@ -196,7 +200,7 @@ class WandbLogger(Logger):
             self._sent_rows = self._run.step
             self._summary_step = summary.get("step", 0)
             self._rows_past_summary = self._sent_rows - summary.get("_step", -1) - 1
-        else:  # the earlier rows are in earlier offline folders
+        elif not self._has_new_id:  # the earlier rows are in earlier offline folders
             self._sent_rows = self._rows_past_summary = len(rows)
         for row in rows:
             self._send(row)
@@ -242,19 +246,21 @@ class WandbLogger(Logger):
         settings = {name: value for name, value in defaults.items() if f"WANDB_{name.upper()}" not in os.environ}
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            stored_id = id_file.read_text().strip() if id_file.exists() else None
-            self._run_id = stored_id or self._run_id or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
+            taken = id_file.read_text().strip() if id_file.exists() else None
+            known = own_log_id(id_file) if taken else self._run_id
+            asked = os.environ.get("WANDB_RUN_ID")
+            run_id = known or (asked if asked and asked != taken else uuid.uuid4().hex[:12])
             self._run = wandb.init(
                 **self._labels(),
-                id=self._run_id,
+                id=run_id,
                 resume="allow",  # offline too, or syncing this part would replace the earlier ones
                 dir=os.environ.get("WANDB_DIR") or self._folder,
                 config=self._config.to_dict(),
                 mode=self._mode,  # type: ignore[arg-type]
                 settings=wandb.Settings(**settings),
             )
-            if not stored_id:  # only now, or an id that W&B refuses would stay with the folder
-                write_text(id_file, self._run_id)
+            self._has_new_id = not known
+            store_log_id(id_file, run_id)  # only now, or an id that W&B refuses would stay with the folder
         except Exception as error:
             if is_new and (self._config.wandb.mode == "online" or isinstance(error, wandb.errors.UsageError)):
                 raise InputError(f"W&B did not start: {error}") from error

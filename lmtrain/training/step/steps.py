@@ -4,6 +4,10 @@ All random draws are seeded from the batch's number, so a checkpoint needs no ge
 again. The host reads a GPU's loss and gradient norm a few steps late, so that it never waits for the step that it has
 just queued. The GPU itself skips a step whose norm isn't finite. If a sharded table's exchange had too few slots, that
 step and those after it are then taken again. Otherwise the run ends with an error.
+
+A batch's microbatches are accumulated as a step's batches are. Lightning sees only the last, and `begin` runs the
+others. Each is treated like one more rank: it has its own dropout and its own rows of the state, and shares the
+negatives.
 """
 
 import math
@@ -15,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 
 from lmtrain.encoders.base import State
@@ -45,6 +50,7 @@ class _Queued(NamedTuple):
 
     step: int  # how many came before it
     first_batch: int
+    tokens: int  # before it
     items: Sequence[TrainingBatch]
     carried: State  # before it
     loss: Download
@@ -67,10 +73,14 @@ class Steps:
         self._run_seed = seed
         self._step = progress.step
         self._first_batch = progress.batches  # of the unfinished step
+        self._tokens = progress.tokens
         self.carried = carried  # the encoder's state after the last step
         self.was_captured = False  # the batch that is under way has already updated the weights
+        self.microbatches = 1  # in that batch
+        self.last_rate_factor = 1.0  # of the last step
         self.after_gradients: Callable[[], None] = lambda: None
         self._batches: list[_Accumulated] = []  # of the unfinished step
+        self._parts: list[_Accumulated] = []  # the microbatches so far of the unfinished batch
         self._queued: deque[_Queued] = deque()
         self._losses: list[float] = []  # this rank's, of the latest steps that have been read
         self._norms: list[tuple[float, bool]] = []  # of those steps, with whether they were clipped
@@ -92,6 +102,10 @@ class Steps:
     def is_accumulating(self) -> bool:
         return bool(self._batches)
 
+    @property
+    def is_mid_batch(self) -> bool:
+        return bool(self._parts)
+
     def capture(self) -> bool:
         """Replays the steps from a CUDA graph if they allow it, and returns whether they do."""
         trainer = self._trainer
@@ -102,19 +116,33 @@ class Steps:
             return False
         is_plain = trainer.world_size == trainer.accumulate_grad_batches == 1 and trainer.precision != "16-mixed"
         is_plain &= trainer.gradient_clip_algorithm != "value"
+        is_plain &= (module.config.trainer.microbatch_size or math.inf) >= module.config.data.batch_size
         if is_plain and can_capture(model.device) and model.is_capturable and optimizer and optimizer.steps_on_device():
             self._captured = CapturedStep(model, optimizer)
         return self._captured is not None
 
+    def begin(self, item: TrainingBatch) -> None:
+        """Accumulates the gradients of all microbatches but the last."""
+        self.microbatches = len(item.earlier) + 1
+        if item.earlier and not self._batches:
+            for optimizer in self._trainer.optimizers:
+                optimizer.zero_grad()
+        for batch in item.earlier:
+            self._add_gradients(item._replace(batch=batch), reduces=False)
+
     def forward(self, item: TrainingBatch) -> Tensor:
-        """The loss to backpropagate."""
+        """The loss to backpropagate, of the batch's next microbatch."""
         inputs, targets, context = item.batch
         place = ranks.place()
         number = self._first_batch + len(self._batches)
         carried = self._batches[-1].state if self._batches else self.carried
         carried = carried if item.continues else ()
+        part = len(self._parts)
+        if item.earlier:
+            rows = self._rows(item, part) or range(1)
+            carried = tuple(tensor[rows.start : rows.stop] for tensor in carried)
         captured = self._captured
-        self._seed(number, _ENCODER_DRAWS, place.rank)
+        self._seed(number, _ENCODER_DRAWS, place.rank, *([part] if part else []))
         self.was_captured = captured is not None and captured.takes(item.batch, carried) and item.continues
         if captured is not None and self.was_captured:
             loss, carried = captured(item.batch, carried)
@@ -124,10 +152,26 @@ class Steps:
                 if captured is None:  # a graph can't be seeded again halfway
                     self._seed(number, _HEAD_DRAWS)  # alike on all ranks, so negatives don't depend on their number
                 loss = positions.loss(targets)
-        self._batches.append(_Accumulated(item, loss.detach(), carried))
-        # Lightning divides by the batches in a step and DDP by the ranks. `finish_gradients` corrects the
-        # assumption that every batch of the step has as many tokens as its first.
-        return loss * (place.world / self._batches[0].item.tokens)
+        self._parts.append(_Accumulated(item, loss.detach(), carried))
+        if part == len(item.earlier):
+            self._finish_batch(item)
+        # The module divides by the microbatches, Lightning by the batches in a step, and DDP by the ranks.
+        # `finish_gradients` corrects the assumption that every batch of the step has as many tokens as its first.
+        first = self._batches[0].item if self._batches else item
+        return loss * (place.world * self.microbatches / first.tokens)
+
+    def _rows(self, item: TrainingBatch, part: int) -> range:
+        """A microbatch's sequences among the rank's. One that has none reads the first without scoring it."""
+        return range(item.sequences)[ranks.Place(part, self.microbatches).share(item.sequences)]
+
+    def _finish_batch(self, item: TrainingBatch) -> None:
+        _, losses, states = zip(*self._parts, strict=True)
+        self._parts = []
+        state = states[0]
+        if item.earlier:
+            own = (each for part, each in enumerate(states) if self._rows(item, part))
+            state = tuple(map(torch.cat, zip(*own, strict=True)))
+        self._batches.append(_Accumulated(item, sum(losses[1:], losses[0]), state))
 
     def finish_gradients(self) -> None:
         """Makes the gradients the mean over the step's tokens, on all ranks."""
@@ -145,7 +189,9 @@ class Steps:
         self._batches = []
         loss = Download(sum(losses[1:], losses[0]))
         squares = self._optimizer.squares if self._optimizer else None
-        self._queued.append(_Queued(self._step, self._first_batch, items, self.carried, loss, squares))
+        self._queued.append(_Queued(self._step, self._first_batch, self._tokens, items, self.carried, loss, squares))
+        self.last_rate_factor = self._schedule.rate_factor(self._step, self._tokens)
+        self._tokens += sum(item.tokens for item in items)
         self._step += 1
         self._first_batch += len(items)
         self.carried = states[-1]
@@ -196,6 +242,7 @@ class Steps:
         self._batches = []
         self._step = skipped[0].step
         self._first_batch = skipped[0].first_batch
+        self._tokens = skipped[0].tokens
         self.carried = skipped[0].carried
         optimizer.confirm_steps()
         self.set_rates()
@@ -210,18 +257,26 @@ class Steps:
         self._accumulate(unfinished, is_whole=False)
 
     def _accumulate(self, items: Sequence[TrainingBatch], is_whole: bool) -> None:
-        strategy: Any = self._trainer.strategy
         self._model.zero_grad()
         for count, item in enumerate(items, 1):
-            waits = not is_whole or count < len(items)
-            unreduced: AbstractContextManager[None] = strategy.block_backward_sync() if waits else nullcontext()
-            with torch.enable_grad(), unreduced:
-                loss = strategy.training_step(item, item.number)
-                ((loss["loss"] if isinstance(loss, dict) else loss) / self._trainer.accumulate_grad_batches).backward()
+            self.begin(item)
+            self._add_gradients(item, reduces=is_whole and count == len(items))
+
+    def _add_gradients(self, item: TrainingBatch, *, reduces: bool) -> None:
+        """Both passes, as Lightning's loop runs them. Only if it `reduces` does DDP average what has accumulated."""
+        trainer = self._trainer
+        strategy = trainer.strategy
+        unreduced: AbstractContextManager[None] = nullcontext()
+        if isinstance(strategy, ParallelStrategy) and not reduces:
+            unreduced = strategy.block_backward_sync()
+        with torch.enable_grad(), unreduced:
+            output: Any = strategy.training_step(item, item.number)
+            loss = output["loss"] if isinstance(output, dict) else output
+            strategy.backward(loss / trainer.accumulate_grad_batches, trainer.optimizers[0])
 
     def set_rates(self) -> None:
         if self._optimizer is not None:
-            self._optimizer.scale_rates(self._schedule.rate_factor(self._step))
+            self._optimizer.scale_rates(self._schedule.rate_factor(self._step, self._tokens))
 
     def _seed(self, *key: int) -> None:
         seed = int(np.random.SeedSequence([self._run_seed, *key]).generate_state(1, np.uint64)[0])

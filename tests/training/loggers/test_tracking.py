@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import struct
 import time
 from pathlib import Path
@@ -60,6 +61,24 @@ def test_sweep_trial_reaches_wandb_whole_under_one_id(texts):
     assert (summary["best/ppl"], summary["best/step"]) == (best["val/ppl"], best["step"])
     (artifact,) = (record.artifact for record in records if record.artifact.type == "model")
     assert "model.safetensors" in {entry.path for entry in artifact.manifest.contents}
+
+
+def test_only_a_copy_gets_a_new_wandb_run_and_that_has_the_whole_history(fit, monkeypatch):
+    def id_after(folder, steps):
+        fit("wandb.mode=offline", f"run.dir={folder}", f"trainer.max_steps={steps}")
+        return Path(folder, "wandb-id").read_text()
+
+    monkeypatch.setenv("WANDB_RUN_ID", "first")
+    assert id_after("run", 5) == "first"
+    os.rename("run", "moved")
+    assert id_after("moved", 10) == "first"
+    shutil.copytree("moved", "copy")
+    branch = id_after("copy", 15)
+    assert branch != "first"
+    (log,) = Path("copy/wandb").glob(f"offline-*/run-{branch}.wandb")
+    history = [values(record.history.item) for record in wandb_records(log) if record.HasField("history")]
+    assert {row["step"] for row in history} == {5, 10, 15}
+    assert id_after("copy", 20) == branch
 
 
 def test_shipped_sweep_names_real_keys():
