@@ -20,9 +20,8 @@ from lmtrain.runtime.errors import InputError
 if TYPE_CHECKING:
     from lmtrain.training.plan import Plan
 
-# A trial's ranks are processes of their own, so what they print is all that the grid learns beside their status.
+# A trial's ranks are processes of their own, so the grid learns these two things from what they print.
 _ERROR = re.compile(r"lmtrain: error: (.*)")
-_DIVERGED = re.compile(r"is not finite \(\S+\) after")
 _SAVED_ON_SIGNAL = re.compile(r"stopped by SIG\w+ and saved")
 
 
@@ -109,7 +108,7 @@ def _train_free_trials(
             error = [f"it ended with status {ending.status}", *_ERROR.findall(ending.output)][-1]
             if ending.status == 0:
                 trial.record("finished")
-            elif _DIVERGED.search(error):
+            elif ending.status == 1 and trial.has_diverged():
                 trial.record("diverged", error)
             else:
                 failures[trial.name] = error

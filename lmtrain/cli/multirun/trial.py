@@ -11,10 +11,11 @@ from typing import Any, Literal
 from lmtrain.config.loader import requested_config
 from lmtrain.config.request import Request
 from lmtrain.config.schema import KEYS_FREE_ON_RESUME
-from lmtrain.config.stored import config_of_run, continued, differing_keys
+from lmtrain.config.stored import FACTS_FILE, config_of_run, continued, differing_keys
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.files import digest, format_header, parse_stored, read_text, write_text
 from lmtrain.storage.folder_lock import try_lock
+from lmtrain.storage.run import read_facts
 
 State = Literal["unfinished", "finished", "diverged"]
 
@@ -40,6 +41,10 @@ class Trial:
         record = _read_record(self.folder)
         has_ended = record.get("state") in ("finished", "diverged") and record["fingerprint"] == self._fingerprint()
         return record["state"] if has_ended else "unfinished"
+
+    def has_diverged(self) -> bool:
+        """Whether `fit` recorded that when it last trained the run."""
+        return (self.folder / FACTS_FILE).is_file() and bool(read_facts(self.folder)["diverged"])
 
     def divergence(self) -> str:
         return _read_record(self.folder)["error"]
