@@ -2,8 +2,10 @@
 
 import argparse
 import json
+from typing import Any
 
 from lmtrain.cli.arguments import Commands, add_ensemble, add_reading, natural, positive, reading_keys
+from lmtrain.cli.compare.formats import FORMATS
 from lmtrain.runtime.errors import InputError, require_extra
 
 _FOR_TASKS = ("include_path", "num_fewshot", "limit")
@@ -51,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _run_tasks(args: argparse.Namespace) -> None:
     require_extra("lm_eval", "harness", "--tasks")
-    from lm_eval.utils import handle_non_serializable, make_table
+    from lm_eval.utils import handle_non_serializable
 
     from lmtrain.inference.ensemble import Ensemble
     from lmtrain.inference.harness import HarnessModel, find_tasks, run_tasks
@@ -64,7 +66,20 @@ def _run_tasks(args: argparse.Namespace) -> None:
     model = HarnessModel(ensemble.scorer)
     results = run_tasks(model, args.tasks, tasks, num_fewshot=args.num_fewshot, limit=args.limit, log_samples=False)
     reported = {key: results[key] for key in _REPORTED}
-    print(json.dumps(reported, default=handle_non_serializable) if args.json else make_table(results).rstrip())
+    print(json.dumps(reported, default=handle_non_serializable) if args.json else _table(results))
+
+
+def _table(results: dict[str, Any]) -> str:
+    """The harness names each figure `metric,filter`."""
+    rows = [["task", "metric", "shots", "value", "stderr"]]
+    for task, figures in results["results"].items():
+        for key, value in figures.items():
+            metric, _, filter_name = key.partition(",")
+            if filter_name and not metric.endswith("_stderr"):
+                error = figures.get(f"{metric}_stderr,{filter_name}", "N/A")
+                numbers = [f"{each:.4f}" if isinstance(each, float) else str(each) for each in (value, error)]
+                rows.append([task, key.removesuffix(",none"), str(results["n-shot"].get(task, "")), *numbers])
+    return FORMATS["table"](rows, 2)
 
 
 def _measure_perplexity(args: argparse.Namespace) -> None:

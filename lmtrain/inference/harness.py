@@ -9,6 +9,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import datasets
 from lm_eval import simple_evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
@@ -59,7 +60,7 @@ class HarnessModel(LM):
         return results
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
-        results = []
+        results = list[str]()
         for block in _blocks(requests, 256):
             for options, alike in groupby(block, key=lambda arguments: arguments[1]):
                 prompts = [prompt for prompt, _ in alike]
@@ -89,6 +90,7 @@ def _blocks(requests: list[Instance], size: int) -> Iterator[list[Any]]:
 
 class _Tasks(TaskManager):
     def load(self, task_list: Any) -> Any:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or reading a local file would call a server
         try:
             loaded = super().load(task_list)
         except Exception as error:  # from the Hub, a data file, a template or a task's own code

@@ -148,7 +148,7 @@ class Model:
         ]
 
     @overload
-    def generate(self, prompt: str = "", **options: Any) -> str: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: str = "", **options: Any) -> str: ...
 
     @overload
     def generate(self, prompt: Iterable[str], **options: Any) -> list[str]: ...

@@ -64,8 +64,8 @@ def test_the_command_runs_each_kind_of_task(fit, cli, tasks):
         assert results["roll"]["bits_per_byte,none"] == pytest.approx(bits / len("".join(texts)))
         right = [model.predict(each["question"], k=1)[0].word == each["answer"] for each in DOCUMENTS]
         assert results["write"]["exact_match,none"] == pytest.approx(sum(right) / 3) and any(right)
-    [row] = [row for row in cli(*command, "choose", "--limit", 2, "--num-fewshot", 1).out.splitlines() if "acc" in row]
-    assert {"choose", "1", "acc"} <= {cell.strip() for cell in row.split("|")}
+    table = cli(*command, "choose", "--limit", 2, "--num-fewshot", 1).out
+    assert table.split() == ["task", "metric", "shots", "value", "stderr", "choose", "acc", "1", "1.0000", "0.0000"]
 
 
 def test_mistakes_are_named(cli, texts, tasks, monkeypatch):

@@ -81,7 +81,7 @@ def generate(scorer: Scorer, prompts: Sequence[str], decoding: Decoding, seeds: 
     """Each prompt with its continuation."""
     ids = prompt_ids(scorer, prompts)
     order = sorted(range(len(prompts)), key=lambda place: len(ids[place]))
-    texts = {}
+    texts = dict[int, str]()
     for first in range(0, len(order), _BATCH):
         places = order[first : first + _BATCH]
         memories = scorer.read([ids[place] for place in places])
