@@ -111,6 +111,11 @@ def sharded_table_starts_as_its_part_of_the_whole():
 
 
 def replicated_gradients_average_as_dense_ones_do():
+    for dtype, in_bf16 in itertools.product((torch.float32, torch.float64), (False, True)):
+        _check_averaging(dtype, in_bf16)
+
+
+def _check_averaging(dtype, in_bf16):
     """Each rank's gradient is sparse, dense, without rows or absent, in every mixture."""
     rank, world = ranks.place()
     kinds = ("sparse", "empty", "absent", "dense")
@@ -118,16 +123,17 @@ def replicated_gradients_average_as_dense_ones_do():
     params, expected = [], []
     for shape, mix in mixtures:
         draws = torch.Generator().manual_seed(len(params))
-        values = torch.randn(world, *shape, generator=draws)
+        values = torch.randn(world, *shape, generator=draws, dtype=dtype)
         is_touched = torch.rand(world, 40, generator=draws) < 0.4
         is_touched &= torch.tensor([kind in ("sparse", "dense") for kind in mix])[:, None]
         values[~is_touched] = 0
-        param = torch.nn.Parameter(torch.zeros(shape))
+        param = torch.nn.Parameter(torch.zeros(shape, dtype=dtype))
         if mix[rank] != "absent":
             param.grad = values[rank].clone() if mix[rank] == "dense" else values[rank].to_sparse(1)
         params.append(param)
-        expected.append((values.mean(0), is_touched.any(0).nonzero()[:, 0]))
-    average_gradients(params)
+        sent = values.bfloat16().to(dtype) if in_bf16 and "dense" not in mix else values
+        expected.append((sent.mean(0), is_touched.any(0).nonzero()[:, 0]))
+    average_gradients(params, in_bf16)
     for (_, mix), param, (mean, rows) in zip(mixtures, params, expected, strict=True):
         if set(mix) == {"absent"}:
             assert param.grad is None

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch import distributed as dist
 from torch.nn import functional as F
 
 from lmtrain.runtime import jit, ranks
@@ -175,6 +176,9 @@ class _Fetch(torch.autograd.Function):
 
 def all_gather_counts(own: Sequence[int]) -> list[list[int]]:
     """All-gathers each of this rank's counts. They travel between the CPUs, so there is no GPU sync."""
-    rank, world = ranks.place()
-    totals = ranks.sum_numbers([count if other == rank else 0 for count in own for other in range(world)])
-    return [[int(count) for count in totals[start : start + world]] for start in range(0, len(totals), world)]
+    if ranks.place() == ranks.ALONE:
+        return [[count] for count in own]
+    sent = torch.tensor(own, dtype=torch.int64).repeat(ranks.place().world, 1)
+    arrived = torch.empty_like(sent)
+    dist.all_to_all_single(arrived, sent, group=ranks.control_group())  # gloo's all-gather would go round a ring
+    return arrived.T.tolist()

@@ -1,12 +1,13 @@
 """Averaging the gradients of replicated tables. Every rank must take part.
 
 DDP's reducer can't do it: NCCL has no sparse all-reduce, and a head may leave a parameter unused on one rank. So the
-ranks first exchange their gradients' sizes. Each then broadcasts just its touched rows, from where they lie. All
-transfers are started at once, so a slow link costs its delay twice in a step, however many tables there are.
+ranks first exchange their gradients' sizes. Each then broadcasts one message, with the touched rows of all tables,
+since every message pays the link's delay.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,40 +21,46 @@ from lmtrain.sparse.gradients import row_gradient, rows_and_values
 
 _ABSENT = -1
 _DENSE = -2
+_NO_ID = 2**63 - 1
+_ALIGNMENT = 64  # bytes
 
 
 class _Rows(NamedTuple):
-    """One table's gradient, or those of several ranks end to end."""
+    """One rank's gradient of one table, as views of its message."""
 
     ids: Tensor
     values: Tensor
 
 
 @torch.no_grad()
-def average_gradients(params: Sequence[nn.Parameter]) -> None:
-    """Every rank ends with the same bits. A gradient that no rank has stays None, so the optimizer skips it."""
+def average_gradients(params: Sequence[nn.Parameter], in_bf16: bool = False) -> None:
+    """Every rank ends with the same bits. A gradient that no rank has stays None, so the optimizer skips it.
+
+    With `in_bf16`, sparse rows are rounded to bf16 for the journey, and then summed in their own type.
+    """
     if not params:
         return
-    own = [None if param.grad is None else rows_and_values(param.grad) for param in params]
-    transfers: list[dist.Work] = []
-    dense, sparse = [], []
-    for param, gradient, sizes in zip(params, own, all_gather_counts([*map(_size, own)]), strict=True):
-        if _DENSE in sizes:
-            param.grad = torch.zeros_like(param) if param.grad is None else param.grad.to_dense().contiguous()
-            transfers.append(dist.all_reduce(param.grad, async_op=True))
-            dense.append(param.grad)
-        elif max(sizes) != _ABSENT:
-            ids, values = gradient or (param.new_empty(0, dtype=torch.int64), param[:0])
-            assert ids is not None
-            counts = [max(size, 0) for size in sizes]
-            rows = _Rows(ids.contiguous(), values.contiguous())
-            sparse.append((param, rows, _start_broadcasts(rows, counts, transfers), counts))
+    rank, world = ranks.place()
+    own = {param: None if param.grad is None else rows_and_values(param.grad) for param in params}
+    sizes = dict(zip(params, all_gather_counts([*map(_size, own.values())]), strict=True))
+    dense = [param for param in params if _DENSE in sizes[param]]
+    sparse = [param for param in params if _DENSE not in sizes[param] and max(sizes[param]) != _ABSENT]
+    transfers = []
+    for param in dense:
+        param.grad = torch.zeros_like(param) if param.grad is None else param.grad.to_dense().contiguous()
+        transfers.append(dist.all_reduce(param.grad.div_(world), async_op=True))
+    received: Sequence[dict[nn.Parameter, _Rows]] = ()
+    if sparse:
+        counts = ({param: max(sizes[param][sender], 0) for param in sparse} for sender in range(world))
+        messages, received = zip(*(_new_message(each, in_bf16) for each in counts), strict=True)
+        for param, rows in received[rank].items():
+            for field, source in zip(rows, own[param] or (), strict=False):
+                field.copy_(source)
+        transfers += [dist.broadcast(each, sender, async_op=True) for sender, each in enumerate(messages) if len(each)]
     for transfer in transfers:
         transfer.wait()
-    for grad in dense:
-        grad /= ranks.place().world
-    for param, rows, others, counts in sparse:
-        param.grad = _mean(rows, others, counts, param.shape)
+    for param in sparse:
+        param.grad = _mean([rows[param] for rows in received], param)
 
 
 def _size(gradient: tuple[Tensor | None, Tensor] | None) -> int:
@@ -64,70 +71,70 @@ def _size(gradient: tuple[Tensor | None, Tensor] | None) -> int:
     return _DENSE if ids is None else len(ids)
 
 
-def _start_broadcasts(own: _Rows, counts: list[int], transfers: list[dist.Work]) -> _Rows:
-    """Returns the other ranks' rows, which are there once `transfers` have finished."""
-    rank = ranks.place().rank
-    total = sum(counts) - counts[rank]
-    shape = total, *own.values.shape[1:]
-    values = buffers.empty(*shape) if jit.runs_compiled(own.values) else own.values.new_empty(shape)
-    others = _Rows(own.ids.new_empty(total), values)
-    for field, received in zip(own, others, strict=True):
-        for sender, part in enumerate(_by_rank(field, received, counts)):
-            if len(part):
-                transfers.append(dist.broadcast(part, sender, async_op=True))
-    return others
+def _new_message(counts: dict[nn.Parameter, int], in_bf16: bool) -> tuple[Tensor, dict[nn.Parameter, _Rows]]:
+    """Bytes with room for so many rows of each parameter, and the views of them."""
+    fields = []
+    for param, count in counts.items():
+        fields.append((torch.int64, torch.Size([count])))
+        fields.append((torch.bfloat16 if in_bf16 else param.dtype, torch.Size([count, *param.shape[1:]])))
+    lengths = [dtype.itemsize * shape.numel() for dtype, shape in fields]
+    *starts, total = accumulate((length + -length % _ALIGNMENT for length in lengths), initial=0)
+    message = next(iter(counts)).new_empty(total, dtype=torch.uint8)
+    views = [
+        message[start : start + length].view(dtype).view(shape)
+        for start, length, (dtype, shape) in zip(starts, lengths, fields, strict=True)
+    ]
+    return message, dict(zip(counts, map(_Rows, views[::2], views[1::2]), strict=True))
 
 
-def _by_rank(own: Tensor, others: Tensor, counts: list[int]) -> list[Tensor]:
-    rank = ranks.place().rank
-    parts = list(others.split(counts[:rank] + counts[rank + 1 :]))
-    parts.insert(rank, own)
-    return parts
-
-
-def _mean(own: _Rows, others: _Rows, counts: list[int], shape: torch.Size) -> Tensor:
-    ids = torch.cat(_by_rank(own.ids, others.ids, counts))
-    if not (jit.runs_compiled(own.values) and len(ids)):
-        return row_gradient(ids, torch.cat(_by_rank(own.values, others.values, counts)) / len(counts), shape)
+def _mean(parts: list[_Rows], param: Tensor) -> Tensor:
+    ids = torch.cat([part.ids for part in parts])
+    if not (jit.runs_compiled(param) and len(ids)):
+        return row_gradient(ids, torch.cat([part.values for part in parts]).to(param) / len(parts), param.shape)
+    bounds = np.cumsum([0, *(len(part.ids) for part in parts)])
+    width = param.shape[1:].numel()
+    bits = torch.uint16 if parts[0].values.dtype == torch.bfloat16 else torch.float32
+    values = tuple(part.values.view(bits).numpy().reshape(-1, width) for part in parts)
     distinct = torch.empty_like(ids)
-    means = buffers.empty(len(ids), *shape[1:])
-    arrays = (jit.array(each).reshape(len(each), shape[1:].numel()) for each in (own.values, others.values, means))
-    found = _merge(ids.numpy(), np.cumsum([0, *counts]), ranks.place().rank, *arrays, distinct.numpy())  # type: ignore[call-arg]
-    return row_gradient(distinct[:found], means[:found], shape, unique=True)
+    means = buffers.empty(len(ids), *param.shape[1:])
+    spans = np.stack([bounds[:-1], bounds[:-1], bounds[1:]], 1)
+    found = _merge(ids.numpy(), spans, values, means.numpy().reshape(-1, width), distinct.numpy())
+    return row_gradient(distinct[:found], means[:found], param.shape, unique=True)
 
 
-@jit.compiled
+@jit.inner
+def _widened(value: Any) -> np.float32:
+    """A float32 as it is, and a uint16 as the bits of a bf16."""
+    if isinstance(value, np.uint16):
+        return np.uint32(np.uint32(value) << 16).view(np.float32)
+    return value
+
+
+@jit.inner
 def _merge(
-    ids: np.ndarray,
-    bounds: np.ndarray,
-    rank: int,
-    own: np.ndarray,
-    others: np.ndarray,
-    means: np.ndarray,
-    distinct: np.ndarray,
+    ids: np.ndarray, spans: np.ndarray, values: tuple[np.ndarray, ...], means: np.ndarray, distinct: np.ndarray
 ) -> int:
-    """Rank r's ids ascend from bounds[r] to bounds[r + 1]. Rows are added in the ranks' order. Returns their number."""
-    world = len(bounds) - 1
-    share = np.float32(1 / world)
-    cursors = bounds[:-1].copy()
+    """Adds the ranks' rows in the ranks' order, and returns the number of distinct ones.
+
+    `spans` [W, 3] has the start, the cursor and the end of each rank's ascending `ids`.
+    """
+    share = np.float32(1 / len(values))
     found = 0
     while True:
-        sender = -1
-        for each in range(world):
-            if cursors[each] < bounds[each + 1] and (sender < 0 or ids[cursors[each]] < ids[cursors[sender]]):
-                sender = each
-        if sender < 0:
+        least = _NO_ID
+        for rank in range(len(values)):
+            least = min(least, ids[spans[rank, 1]] if spans[rank, 1] < spans[rank, 2] else _NO_ID)
+        if least == _NO_ID:
             return found
-        place = cursors[sender]
-        cursors[sender] += 1
-        is_new = found == 0 or distinct[found - 1] != ids[place]
-        found += is_new
-        distinct[found - 1] = ids[place]
-        values = own if sender == rank else others
-        row = place - (bounds[rank] if sender == rank else len(own) if sender > rank else 0)
-        if is_new:
-            for j in range(means.shape[1]):
-                means[found - 1, j] = share * values[row, j]
-        else:
-            for j in range(means.shape[1]):
-                means[found - 1, j] += share * values[row, j]
+        mean = means[found]
+        is_first = True
+        for rank in range(len(values)):
+            start, cursor, end = spans[rank, 0], spans[rank, 1], spans[rank, 2]
+            if cursor < end and ids[cursor] == least:
+                row = values[rank][cursor - start]
+                for j in range(len(mean)):
+                    mean[j] = share * _widened(row[j]) + (np.float32(0) if is_first else mean[j])
+                is_first = False
+                spans[rank, 1] += 1
+        distinct[found] = least
+        found += 1
