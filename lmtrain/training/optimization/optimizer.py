@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from lmtrain.config.schema import OptimConfig
+from lmtrain.encoders.transformer import FusedLinear
 from lmtrain.model.language_model import LanguageModel
 from lmtrain.optim import Group, RowAdam
+from lmtrain.runtime.arithmetic import has_fast_bf16
 from lmtrain.runtime.errors import InputError
 from lmtrain.sparse.adam import Step, moment_dtype
 from lmtrain.sparse.exchange import Capacities
@@ -65,9 +67,14 @@ class RunOptimizer(RowAdam):
     """Its state is saved under the parameters' names, so that checkpoints can find the sharded ones."""
 
     def __init__(
-        self, model: LanguageModel, optim: OptimConfig, step_tokens: int, chunks: dict[str, nn.Parameter] | None = None
+        self,
+        model: LanguageModel,
+        optim: OptimConfig,
+        step_tokens: int,
+        chunks: dict[str, nn.Parameter] | None = None,
+        in_bf16: bool = False,
     ) -> None:
-        """`chunks` stand in for the parameters of a sharded encoder."""
+        """`chunks` stand in for the parameters of a sharded encoder. `in_bf16` is for the precision bf16-mixed."""
         chunks = chunks or {}
         sharded = model.sharded_names() | set(chunks)
         special = _special_settings(model, optim, step_tokens)
@@ -90,6 +97,8 @@ class RunOptimizer(RowAdam):
         ]
         super().__init__(groups, optim.lr, (optim.beta1, optim.beta2), optim.eps)
         self.clip_norm(optim.clip)
+        self.in_bf16 = in_bf16
+        self._parts = {part.weight: part.parts for part in model.modules() if isinstance(part, FusedLinear)}
         self._is_sharded = bool(sharded)
         self._uses_sgd = optim.name == "sgd"
         #: If set, a step in which a sharded lookup exceeded its capacity is skipped.
@@ -154,8 +163,15 @@ class RunOptimizer(RowAdam):
         mean = self.state[param].get("exp_avg")
         if group["method"] == "muon":
             dense = grad if rows is None else sum_by(grad, rows, len(param))
-            return muon(param, dense, mean, step.step_size, step.shrink)
+            return self._muon(param, (param, dense, mean), step.step_size, step.shrink)
         return sgd(param, rows, grad, mean, step.step_size, group["weight_decay"], group["momentum"])
+
+    def _muon(self, param: Tensor, tensors: tuple[Tensor, ...], lr: float | Tensor, shrink: float | Tensor) -> None:
+        """Takes `param`'s (weights, gradient, mean). Projections that share a matrix are orthogonalised one by one."""
+        in_bf16 = self.in_bf16 and has_fast_bf16(param.device)
+        parts = (tensor.split(self._parts.get(param, len(param))) for tensor in tensors)
+        for weights, grad, mean in zip(*parts, strict=True):
+            muon(weights, grad, mean, lr, shrink, in_bf16)
 
     def steps_on_device(self) -> bool:
         return not self._uses_sgd and super().steps_on_device()
@@ -172,7 +188,7 @@ class RunOptimizer(RowAdam):
                 _, _, rate, _, shrink = update.rates(index)
                 moved = param.clone()
                 moved_mean = mean.clone()
-                muon(moved, grad * scale, moved_mean, rate, shrink)
+                self._muon(param, (moved, grad * scale, moved_mean), rate, shrink)
                 param.copy_(moved.where(is_finite, param))
                 mean.copy_(moved_mean.where(is_finite, mean))
         return squares
@@ -200,21 +216,30 @@ def sgd(
     param[index] = (param[index] * (1 - lr * decay)).sub_(grad, alpha=lr)
 
 
-def muon(param: Tensor, grad: Tensor, mean: Tensor, lr: float | Tensor, shrink: float | Tensor) -> None:
+def muon(
+    param: Tensor, grad: Tensor, mean: Tensor, lr: float | Tensor, shrink: float | Tensor, in_bf16: bool = False
+) -> None:
     """w = shrink · w - rate · U Vᵀ, where U S Vᵀ is the gradient with Nesterov's momentum (Jordan et al., 2024)."""
-    direction = orthogonalised(grad.lerp(mean.lerp_(grad, 1 - _MUON_MOMENTUM), _MUON_MOMENTUM))
+    direction = orthogonalised(grad.lerp(mean.lerp_(grad, 1 - _MUON_MOMENTUM), _MUON_MOMENTUM), in_bf16)
     param.mul_(shrink).sub_(direction.mul_(lr * math.sqrt(max(1, len(param) / param.shape[1]))))
 
 
-def orthogonalised(matrix: Tensor) -> Tensor:
+def orthogonalised(matrix: Tensor, in_bf16: bool = False) -> Tensor:
     """Newton-Schulz steps X ← P X, with P = a + b A + c A² and A = X Xᵀ, which bring all singular values near 1.
 
-    They run on the small square A ← P A P, and X is multiplied once, by the product of all P.
+    They run on the small square A ← P A P, and X is multiplied once, by the product of all P. That is
+    unstable in bf16, where each step multiplies X itself.
     """
     if len(matrix) > matrix.shape[1]:
-        return orthogonalised(matrix.T).T
+        return orthogonalised(matrix.T, in_bf16).T
     a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
     matrix = matrix / matrix.norm().clamp(min=1e-20)
+    if in_bf16:
+        x = matrix.bfloat16()
+        for _ in range(_NEWTON_SCHULZ_STEPS):
+            gram = x @ x.T
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        return x.to(matrix.dtype)
     gram = matrix @ matrix.T
     total = None
     for left in reversed(range(_NEWTON_SCHULZ_STEPS)):

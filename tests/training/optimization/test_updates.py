@@ -1,10 +1,15 @@
 """Muon, SGD, schedules and weight averaging."""
 
+import numpy as np
 import pytest
 import torch
-from toy import assert_same_run, metrics
+from toy import TINY, assert_same_run, metrics
 
+from lmtrain import load_config
 from lmtrain.config.schema import OptimConfig
+from lmtrain.encoders.transformer import FusedLinear
+from lmtrain.model.language_model import LanguageModel
+from lmtrain.stats.corpus import checked_corpus
 from lmtrain.training.optimization import optimizer
 from lmtrain.training.optimization.schedule import Limits, Schedule
 
@@ -20,14 +25,29 @@ def test_newton_schulz_on_the_gram_matrix_is_the_plain_iteration(shape):
     assert not optimizer.orthogonalised(torch.zeros(shape)).any()
 
 
-def test_muon_follows_torchs():
+@pytest.mark.parametrize("in_bf16", [False, True])
+def test_muon_follows_torchs(in_bf16):
     ours, mean, theirs = torch.ones(32, 8), torch.zeros(32, 8), torch.ones(32, 8, requires_grad=True)
     peer = torch.optim.Muon([theirs], lr=0.1, weight_decay=0.2)
     for grad in torch.randn(4, 32, 8):
-        optimizer.muon(ours, grad, mean, 0.1, 0.98)
+        optimizer.muon(ours, grad, mean, 0.1, 0.98, in_bf16)
         theirs.grad = grad
         peer.step()
     torch.testing.assert_close(ours, theirs.detach(), atol=0.01, rtol=0)  # torch iterates in bf16
+
+
+def test_muon_moves_each_projection_of_a_fused_matrix_as_if_it_were_alone():
+    config = load_config(None, [*TINY, "encoder.name=transformer", "optim.name=muon"])
+    model = LanguageModel(config.architecture, checked_corpus(np.arange(1, 20)))
+    fused = next(module for module in model.modules() if isinstance(module, FusedLinear))
+    fused.weight.grad = torch.randn_like(fused.weight) * torch.logspace(0, -3, len(fused.weight))[:, None]
+    expected = fused.weight.detach().clone()
+    for weights, grad in zip(expected.split(fused.parts), fused.weight.grad.split(fused.parts), strict=True):
+        optimizer.muon(weights, grad, torch.zeros_like(grad), config.optim.muon_lr, 1)
+    run = optimizer.RunOptimizer(model, config.optim, 1)
+    run.scale_rates(1)
+    run.step()
+    torch.testing.assert_close(fused.weight.detach(), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("momentum", [0, 0.9])
