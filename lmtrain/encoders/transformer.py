@@ -62,18 +62,27 @@ def _attend_by_products(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None)
     return (scores.softmax(3).view(batch, key_heads, -1, keys) @ v).view(q.shape)
 
 
+class FusedLinear(nn.Linear):
+    """Several projections in one matrix, with `parts` rows each. Muon should orthogonalise each of them alone."""
+
+    def __init__(self, dim: int, parts: list[int], bias: bool) -> None:
+        super().__init__(dim, sum(parts), bias)
+        self.parts = parts
+
+
 class _Block(nn.Module):
     def __init__(self, options: TransformerOptions) -> None:
         super().__init__()
         self.options = options
         dim = options.dim
+        key_dim = options.key_heads * options.head_dim
         inner = options.inner_dim
         has_biases = not options.is_rotary
         self.attention_norm = _norm(options)
         self.mlp_norm = _norm(options)
-        self.qkv = nn.Linear(dim, dim + 2 * options.key_heads * options.head_dim, has_biases)
+        self.qkv = FusedLinear(dim, [dim, key_dim, key_dim], has_biases)
         self.attention_out = nn.Linear(dim, dim, has_biases)
-        self.mlp_in = nn.Linear(dim, 2 * inner if options.is_qwen3 else inner, has_biases)
+        self.mlp_in = FusedLinear(dim, [inner, inner] if options.is_qwen3 else [inner], has_biases)
         self.mlp_out = nn.Linear(inner, dim, has_biases)
         if options.is_qwen3:
             self.query_norm = nn.RMSNorm(options.head_dim, RMS_EPSILON)
@@ -113,8 +122,7 @@ class _Block(nn.Module):
     def _heads(self, qkv: Tensor, rotation: State) -> State:
         """The queries [B, heads, T, head_dim], and the keys and values [B, key_heads, T, head_dim]."""
         options = self.options
-        heads = qkv.unflatten(2, (-1, options.head_dim)).transpose(1, 2)
-        q, k, v = heads.split([options.heads, options.key_heads, options.key_heads], 1)
+        q, k, v = (part.unflatten(2, (-1, options.head_dim)).transpose(1, 2) for part in qkv.split(self.qkv.parts, 2))
         if options.is_qwen3:
             exact = self.query_norm.weight.dtype
             q, k = self.query_norm(q.to(exact)), self.key_norm(k.to(exact))

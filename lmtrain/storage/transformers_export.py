@@ -65,8 +65,7 @@ def _text_files(vocabulary: Vocabulary, start: int, stored: dict[str, str]) -> d
     files = {name: stored[name] for name in loading.COMPANIONS if name in stored}
     markers = {"bos_token": vocabulary.words[start], "eos_token": vocabulary.words[vocabulary.eos]}
     settings = loading.without_code(json.loads(files.get("tokenizer_config.json", "{}"))) | markers
-    for key in ("add_bos_token", "add_eos_token"):  # these would replace the template
-        settings.pop(key, None)
+    settings |= {"add_bos_token": True, "add_eos_token": False}  # as in the template. llama.cpp's converter reads these
     # A family's own class would rebuild the tokenizer from its pieces. This one reads tokenizer.json as it is.
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     settings.setdefault("model_input_names", ["input_ids", "attention_mask"])

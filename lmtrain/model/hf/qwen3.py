@@ -63,10 +63,8 @@ def _config(encoder: Transformer, words: int, eos: int, is_tied: bool) -> Any:
 
 
 def _layer_weights(block: Any) -> dict[str, Tensor]:
-    options = block.options
-    key_dim = options.key_heads * options.head_dim
-    query, key, value = block.qkv.weight.split([options.dim, key_dim, key_dim])
-    gate, up = block.mlp_in.weight.chunk(2)
+    query, key, value = block.qkv.weight.split(block.qkv.parts)
+    gate, up = block.mlp_in.weight.split(block.mlp_in.parts)
     weights = {
         "input_layernorm": block.attention_norm.weight,
         "self_attn.q_proj": query,
