@@ -15,6 +15,7 @@ from lmtrain.heads.tree.tied import PathSums
 from lmtrain.inputs.base import Input
 from lmtrain.model.copying.pointer import Pointer, Window
 from lmtrain.model.copying.positions import WindowPositions
+from lmtrain.model.hf.exportable import fold_biases
 from lmtrain.model.positions import Positions
 from lmtrain.runtime.errors import InputError
 from lmtrain.sparse.exchange import Exchange
@@ -78,6 +79,7 @@ class LanguageModel(nn.Module):
             _require_table(self.head, f"head {head.name}")
         if architecture.tie:
             self.embedding = tied(self.embedding, self.head)
+        fold_biases(architecture, self.head)
         size = architecture.copy_window
         self.pointer = Pointer(self.encoder.dim, size, architecture.copy_matches) if size else None
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lmtrain.config.schema import COMPONENTS, Architecture, Component, RunConfig
 from lmtrain.heads.tree.hsm import stored_tree
 from lmtrain.heads.tree.tied import PathSums
+from lmtrain.model.hf.exportable import fold_biases
 from lmtrain.model.language_model import LanguageModel, build_model
 from lmtrain.runtime import ranks
 from lmtrain.runtime.errors import InputError
@@ -42,6 +43,7 @@ def new_model(
     own_rows = ranks.place().owned_rows()
     carried = {name: tensor[own_rows] if name in sharded else tensor for name, tensor in carried.items()}
     model.load_state_dict(model.head.state_dict(prefix="head.") | carried, strict=False)
+    fold_biases(architecture, model.head)
 
     new = sum(word not in old.ids for word in corpus.spellings())
     corpus.report(f"starting from {source.path}, with {len(corpus.counts) - new:,} of its tokens and {new:,} new ones")

@@ -51,6 +51,7 @@ CASES = {
         "head.tree=huffman",
         "head.arity=3",
     ],
+    "rotary": ["encoder.name=transformer", "encoder.layers=1", "encoder.design=rotary"],
     "sinusoidal": ["encoder.name=transformer", "encoder.layers=1", "encoder.design=sinusoidal", "encoder.stride=3"],
     "adaptive": [
         "input.name=adaptive",
@@ -142,6 +143,20 @@ def test_the_export_scores_lines_with_neither_torch_nor_lmtrain(cli):
     assert json.loads(Path("out/model.json").read_text())["version"] == 2
     graphs = {"head.onnx", "scores.onnx", "step.onnx"}
     assert set(os.listdir("out")) == {*graphs, "model.json", "runner.py", "tokenizer.json", "words.json"}
+
+
+@pytest.mark.parametrize("newline_count", [0, 5])
+def test_the_runner_reads_a_prompts_line_break_as_lmtrain_does(newline_count):
+    pieces = {piece: index for index, piece in enumerate(["<unk>", "<eos>", "\n", *map(chr, range(65, 112))])}
+    vocabulary = from_tokenizer(tokenizer_spec({"type": "BPE", "vocab": pieces, "merges": []}), Splitting())
+    vocabulary = replace(vocabulary, counts=np.where(np.arange(50) == 2, newline_count, 1))
+    checkpoint = checkpoint_with(vocabulary)
+    write_export(checkpoint, Path("model"))
+    folder.write_onnx(checkpoint, Path("out"))
+    words, log_probs = zip(*Runner("out").predict("ab\nc", k=4), strict=True)
+    expected = lmtrain.load("model").predict("ab\nc", k=4)
+    assert list(words) == [word for word, _ in expected]
+    assert log_probs == pytest.approx([value for _, value in expected], abs=1e-4)
 
 
 WORDS = ["a", "b", "A", "é", ",", " ", "<", ">", "s", "unk", "φως", "10\u00a0000"]

@@ -212,6 +212,9 @@ def test_released_flags_keys_and_defaults_are_all_there(capsys):
     released["keys"] |= {"trainer.shard_embeddings": None, "trainer.shard_head": None}  # as the changelog says
     for choice in released["options"].keys() & {"head.name=adaptive", "input.name=adaptive"}:
         released["options"][choice]["shrink"] = None
+    for options in (released["keys"], *released["options"].values()):
+        options |= dict.fromkeys(options.keys() & {"tree", "head.tree"}, "auto")
+    released["options"]["encoder.name=transformer"]["design"] = "qwen3"
     assert released["keys"].items() <= load_config(None).flat().items()
     for_benchmarks = {path.stem for path in (ROOT / "benchmarks/configs").iterdir()}
     assert set(released["configs"]) <= builtin_configs().keys() | for_benchmarks

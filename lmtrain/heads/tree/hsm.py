@@ -7,6 +7,7 @@ sum to 1 without a normaliser, so training and exact scoring both cost one path.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -34,7 +35,7 @@ from lmtrain.sparse.persistent import is_written_directly
 from lmtrain.sparse.table import OutputTable, sharding_requested
 from lmtrain.stats.corpus import Corpus, as_array
 from lmtrain.stats.growth import SourceComponent
-from lmtrain.stats.trees.build import build_tree
+from lmtrain.stats.trees.build import build_tree, tree_kind
 from lmtrain.stats.trees.tree import Layout, Tree
 from lmtrain.stats.trees.word_rows import softmax_rows
 
@@ -55,7 +56,7 @@ class HierarchicalSoftmax(MaxentHead):
     moved_units: Tensor | None
 
     def __init__(self, dim: int, corpus: Corpus, options: HsmOptions) -> None:
-        super().__init__(dim, corpus, options)
+        super().__init__(dim, corpus, replace(options, tree=tree_kind(options, corpus)))
         self.tree = build_tree(options, corpus)
         self._on_device: TorchTree | None = None
         self._subtrees: Subtrees | None = None

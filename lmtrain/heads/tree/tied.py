@@ -6,26 +6,34 @@ A step's row is the one that scores the child taken. Under a binary node that is
 second child. A rare word thus shares its class's row, and its own row learns as an input and as an output.
 """
 
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from lmtrain.heads.tree.loss_reference import TreePaths
+from lmtrain.runtime import jit
 from lmtrain.runtime.limits import outside_graph
 from lmtrain.sparse.exchange import Exchange
 from lmtrain.sparse.gradients import sum_by
-from lmtrain.sparse.table import Table
-
-if TYPE_CHECKING:
-    from lmtrain.heads.tree.hsm import HierarchicalSoftmax
+from lmtrain.sparse.table import OutputTable, Table
 
 _ROW_STD = 0.05
+
+
+class _TreeHead(Protocol):
+    """Loading a state replaces the head's paths, so they are read from it on every call."""
+
+    dim: int
+    options: Any
+    nodes: OutputTable
+    paths: TreePaths
 
 
 class PathSums(nn.Module):
     """Maps ids [...] to embeddings [..., dim]. Only the gain is its own: the rows stay the head's."""
 
-    def __init__(self, head: "HierarchicalSoftmax") -> None:
+    def __init__(self, head: _TreeHead) -> None:
         super().__init__()
         self._head = (head,)  # in a tuple, so that it is no submodule
         self.gain = nn.Parameter(torch.ones(head.dim))
@@ -39,7 +47,7 @@ class PathSums(nn.Module):
     @outside_graph
     def forward(self, ids: Tensor) -> Tensor:
         head = self._head[0]
-        is_dynamic = ids.is_cpu and head.options.fused and not head.uses_fixed_shapes(ids)
+        is_dynamic = head.options.fused and jit.runs_compiled(self.gain) and not jit.runs_triton(self.gain)
         sums = self._of_distinct_words if is_dynamic else self._of_padded_paths
         return sums(ids.flatten()).view(*ids.shape, head.dim)
 

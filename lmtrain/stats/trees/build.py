@@ -31,8 +31,15 @@ def class_shape(words: int, width: float) -> tuple[int, int]:
     return classes, words if words <= _FLAT_CLASS_WORDS * width**2 else max(2, round(16 * width))
 
 
+def tree_kind(options: HsmOptions, corpus: Corpus) -> str:
+    """`options.tree`, with `auto` decided. Classes have no use for an arity, so setting one asks for Huffman's tree."""
+    if options.tree != "auto" or corpus.restoring:
+        return str(options.tree)
+    return "huffman" if corpus.tokens is None or options.arity != 2 else "learned_classes"
+
+
 def build_tree(options: HsmOptions, corpus: Corpus) -> Tree:
-    kind = str(options.tree)
+    kind = tree_kind(options, corpus)
     unigram = corpus.unigram
     words = len(corpus.counts)
     classes, class_arity = class_shape(words, options.tree_width)
@@ -40,8 +47,6 @@ def build_tree(options: HsmOptions, corpus: Corpus) -> Tree:
         return counted.balanced(corpus.by_frequency, options.arity)
     if options.word_vectors and kind != "learned_binary":
         raise InputError(f"word_vectors are for tree=learned_binary, but the tree is {kind}")
-    if kind == "auto":
-        kind = "huffman" if corpus.tokens is None else "learned_classes"
     if kind == "huffman":
         return counted.huffman(unigram, options.arity)
     if kind == "random":

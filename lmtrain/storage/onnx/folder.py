@@ -14,6 +14,7 @@ from torch import nn
 from lmtrain.config.schema import Architecture
 from lmtrain.data.rows import MARKERS
 from lmtrain.data.vocabulary.lexicon import lexicon_of
+from lmtrain.data.vocabulary.newlines import keeps_newlines
 from lmtrain.data.vocabulary.subwords import in_older_format
 from lmtrain.data.vocabulary.vocabulary import Vocabulary
 from lmtrain.model.language_model import LanguageModel
@@ -55,7 +56,10 @@ def write_onnx(checkpoint: Checkpoint, folder: Path, *, int8: bool = False) -> N
             "start": state,
         }
         facts["has_tree"] = tree is not None
-        facts["text"] = _reading(vocabulary) | {"spans_lines": checkpoint.config.data.mode != "sentences"}
+        facts["text"] = _reading(vocabulary) | {
+            "spans_lines": checkpoint.config.data.mode != "sentences",
+            "keeps_newlines": keeps_newlines(vocabulary, checkpoint.config),
+        }
         texts = {
             "model.json": json.dumps(format_header("onnx", _VERSION) | facts, indent=2),
             "tokenizer.json": in_older_format(tokenizer_json(vocabulary)),

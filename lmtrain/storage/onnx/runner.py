@@ -103,7 +103,8 @@ class Runner:
 
     def _read(self, text: str) -> Arrays:
         """The state after the text. If it continues the previous call's text, only its new tokens are read."""
-        rows = [*map(self._reader.ids, text.split("\n"))]
+        lines = [text] if self.facts["text"].get("keeps_newlines") else text.split("\n")
+        rows = [*map(self._reader.ids, lines)]
         rows = rows if self.facts["text"]["spans_lines"] else rows[-1:]
         ids = [index for row in rows for index in (self.facts["eos"], *row)]
         latest = self._latest

@@ -10,9 +10,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import nn
 
-from lmtrain.encoders.transformer import FIRST_SINUSOID
+from lmtrain.encoders.transformer import EMBEDDING_SCALE, FIRST_SINUSOID
 from lmtrain.inputs.adaptive import AdaptiveInput
 from lmtrain.inputs.base import Input
 from lmtrain.inputs.features import FeaturesInput
@@ -133,19 +134,24 @@ def _feedforward(step: StepGraph, encoder: Any, x: Value) -> Value:
 def _transformer(step: StepGraph, encoder: Any, x: Value) -> Value:
     """As in `Windowed`, a full window drops its first stride and its cache, and is read again."""
     graph = step.graph
-    heads = encoder.options.heads
-    width = encoder.dim // heads
+    options = encoder.options
+    heads = options.heads
+    key_heads = options.key_heads
+    width = options.head_dim
     held = step.old("inputs", StateTensor(FLOAT, ["time", encoder.dim]))
     is_full = held.size(1).op("Equal", encoder.window).cast(INT)
     cached = held.size(1) - is_full * encoder.window
     held = step.new("inputs", graph.concat([held.cut(1, is_full * encoder.stride), x.unsqueeze(1)], 1))
     x = held.cut(1, cached)
     positions = graph.range(cached, held.size(1)).unsqueeze(1)
-    is_rotary = encoder.options.is_rotary
+    is_rotary = options.is_rotary
     hidden = graph.range(0, held.size(1)).op("Greater", positions)
     angles = (positions + (0 if is_rotary else FIRST_SINUSOID)).cast(FLOAT) * encoder.frequencies("cpu").numpy()
     cos, sin = angles.op("Cos"), angles.op("Sin")
-    x = x if is_rotary else x * encoder.dim**0.5 + graph.concat([sin, cos], 1)
+    if options.is_qwen3:
+        x = x * float(EMBEDDING_SCALE) + encoder.scaled_and_offset(torch.zeros(encoder.dim))
+    elif not is_rotary:
+        x = x * encoder.dim**0.5 + graph.concat([sin, cos], 1)
 
     def rotated(x: Value) -> Value:
         if not is_rotary:
@@ -154,19 +160,28 @@ def _transformer(step: StepGraph, encoder: Any, x: Value) -> Value:
         return graph.concat([a * cos - b * sin, a * sin + b * cos], -1)
 
     def extended(name: str, new: Value) -> Value:
-        part = StateTensor(FLOAT, [heads, "time", width])
-        return step.carried(name, part, lambda old: graph.concat([old.cut(2, 0, cached), new], 2))
+        part = StateTensor(FLOAT, [key_heads, "time", width])
+        whole = step.carried(name, part, lambda old: graph.concat([old.cut(2, 0, cached), new], 2))
+        return whole if key_heads == heads else whole.op("Gather", np.arange(heads) * key_heads // heads, axis=1)
+
+    def activation(x: Value) -> Value:
+        if options.is_qwen3:
+            gate, value = x.split(2, options.inner_dim)
+            return gate * gate.op("Sigmoid") * value
+        return x * ((x * math.sqrt(0.5)).op("Erf") + 1.0) * 0.5 if is_rotary else x.op("Relu")
 
     for index, block in enumerate(encoder.blocks):
-        qkv = _linear(_normed(x, block.attention_norm), block.qkv).op("Reshape", [0, 0, 3 * heads, width])
-        q, k, v = qkv.op("Transpose", perm=[0, 2, 1, 3]).split(3, heads, 1)
+        qkv = _linear(_normed(x, block.attention_norm), block.qkv).op("Reshape", [0, 0, -1, width])
+        qkv = qkv.op("Transpose", perm=[0, 2, 1, 3])
+        q = qkv.cut(1, 0, heads)
+        k, v = qkv.cut(1, heads).split(2, key_heads, 1)
+        if options.is_qwen3:
+            q, k = _normed(q, block.query_norm), _normed(k, block.key_norm)
         k, v = extended(f"keys{index}", rotated(k)), extended(f"values{index}", v)
         scores = hidden.op("Where", OOV_ID, rotated(q) @ k.op("Transpose", perm=[0, 1, 3, 2]) * width**-0.5)
         attended = (scores.op("Softmax") @ v).op("Transpose", perm=[0, 2, 1, 3]).op("Reshape", [0, 0, encoder.dim])
         x = x + _linear(attended, block.attention_out)
-        inner = _linear(_normed(x, block.mlp_norm), block.mlp_in)
-        inner = inner * ((inner * math.sqrt(0.5)).op("Erf") + 1.0) * 0.5 if is_rotary else inner.op("Relu")
-        x = x + _linear(inner, block.mlp_out)
+        x = x + _linear(activation(_linear(_normed(x, block.mlp_norm), block.mlp_in)), block.mlp_out)
     last = x.op("Gather", -1, axis=1)
     return _normed(last, encoder.norm) if is_rotary else last
 
@@ -223,5 +238,7 @@ def _linear(x: Value, layer: nn.Linear) -> Value:
     return x.graph.linear(x, layer.weight, layer.bias)
 
 
-def _normed(x: Value, norm: nn.LayerNorm) -> Value:
+def _normed(x: Value, norm: nn.LayerNorm | nn.RMSNorm) -> Value:
+    if isinstance(norm, nn.RMSNorm):
+        return x.op("Div", ((x * x).op("ReduceMean", [-1]) + norm.eps).op("Sqrt")) * norm.weight
     return x.op("LayerNormalization", norm.weight, norm.bias, epsilon=norm.eps)

@@ -114,3 +114,15 @@ def test_a_damaged_saved_tree_never_reaches_the_kernel(damage):
         state["parent"][-1] = 48 if damage == "cycle" else 1000
     with pytest.raises(ValueError, match=r"tree|fit the head"):
         random_head("hsm").load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("has_text", "options", "kind"),
+    [(True, {}, "learned_classes"), (False, {}, "huffman"), (True, {"arity": 3}, "huffman")],
+)
+def test_the_default_tree_is_learned_where_there_is_text(has_text, options, kind):
+    tokens = np.random.default_rng(0).integers(40, size=500)
+    given = {"tokens": tokens if has_text else None} | options
+    head = build_head("hsm", 4, np.bincount(tokens), **given)
+    assert head.describe_structure().startswith(f"{kind} tree")
+    assert torch.equal(head.parent, build_head("hsm", 4, np.bincount(tokens), tree=kind, **given).parent)
