@@ -121,7 +121,9 @@ class LanguageModelModule(LightningModule):
 
     def configure_optimizers(self) -> RunOptimizer:
         step_tokens = self.config.data.batch_size * self.config.data.seq_len * self.trainer.accumulate_grad_batches
-        return RunOptimizer(self.model, self.config.optim, step_tokens, self.shards.chunks if self.shards else None)
+        chunks = self.shards.chunks if self.shards else None
+        in_bf16 = self.trainer.precision == "bf16-mixed"
+        return RunOptimizer(self.model, self.config.optim, step_tokens, chunks, in_bf16=in_bf16)
 
     @property
     def _ddp_params_and_buffers_to_ignore(self) -> list[str]:

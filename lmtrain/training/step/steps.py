@@ -176,7 +176,7 @@ class Steps:
     def finish_gradients(self) -> None:
         """Makes the gradients the mean over the step's tokens, on all ranks."""
         if ranks.place() != ranks.ALONE:
-            average_gradients(self._replicated)
+            average_gradients(self._replicated, in_bf16=bool(self._optimizer and self._optimizer.in_bf16))
         tokens = [item.tokens for item, *_ in self._batches]
         if (factor := tokens[0] * self._trainer.accumulate_grad_batches / sum(tokens)) != 1:
             for gradient in (param.grad for param in self._model.parameters() if param.grad is not None):
