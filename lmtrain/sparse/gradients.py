@@ -7,6 +7,7 @@ a sync. The optimizer sums the repeats. In `fit`, a GPU has persistent gradients
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from lmtrain.runtime import jit
 from lmtrain.runtime.errors import InputError
@@ -19,7 +20,7 @@ def row_gradient(
     if not sparse and not values.is_cpu:
         return sum_by(values, rows, shape[0])
     if not unique and len(rows) and jit.runs_compiled(values) and not values.requires_grad:
-        rows, values = _summed(rows, values)
+        rows, values = summed_rows(rows, values)
         unique = True
     gradient = torch.sparse_coo_tensor(rows[None], values, shape, is_coalesced=unique, check_invariants=False)
     if not sparse:
@@ -32,25 +33,22 @@ def stable_order(ids: np.ndarray) -> np.ndarray:
     return np.sort(ids.astype(np.int64) * len(ids) + np.arange(len(ids))) % len(ids)
 
 
-def _summed(rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """The distinct rows and their summed values. It is a faster `coalesce`."""
+def summed_rows(
+    rows: Tensor, values: Tensor, source: Tensor | None = None, weights: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The distinct rows and their sums, on a CPU. Term i is weights[i] · values[source[i]], or else values[i]."""
     ids = jit.array(rows.long())
-    distinct, sums = _sum_in_order(ids, stable_order(ids), jit.array(values).reshape(len(ids), -1))
-    return torch.from_numpy(distinct), torch.from_numpy(sums).view(len(distinct), *values.shape[1:])
-
-
-@jit.compiled
-def _sum_in_order(ids: np.ndarray, order: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    rows = np.empty_like(ids)
-    sums = np.empty_like(values)
-    count = 0
-    for place in order:
-        if count == 0 or ids[place] != rows[count - 1]:
-            rows[count] = ids[place]
-            sums[count] = 0
-            count = count + 1
-        jit.add_scaled(sums[count - 1], np.float32(1), values[place])
-    return rows[:count], sums[:count]
+    order = torch.from_numpy(stable_order(ids))
+    ordered = ids[order.numpy()]
+    starts = np.flatnonzero(np.diff(ordered, prepend=ordered[:1] - 1))
+    sums = F.embedding_bag(
+        order if source is None else source[order],
+        values.reshape(len(values), values.shape[1:].numel()),
+        torch.from_numpy(starts),
+        mode="sum",
+        per_sample_weights=None if weights is None else weights[order],
+    )
+    return torch.from_numpy(ordered[starts]), sums.view(len(starts), *values.shape[1:])
 
 
 def rows_and_values(gradient: Tensor) -> tuple[Tensor | None, Tensor]:

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from lmtrain.runtime import ranks
 from lmtrain.runtime.errors import InputError
 from lmtrain.runtime.limits import first_order, outside_graph
 from lmtrain.sparse import persistent
 from lmtrain.sparse.exchange import Exchange
-from lmtrain.sparse.gradients import row_gradient
+from lmtrain.sparse.gradients import row_gradient, summed_rows
 
 _BLOCK_ROWS = 1 << 16
 _sharding = ContextVar("sharding", default=False)
@@ -55,6 +56,23 @@ class _Rows(torch.autograd.Function):
         return row_gradient(rows, grad.contiguous(), matrix.shape, unique=ctx.unique, sparse=ctx.sparse), *[None] * 3
 
 
+class _WeightedSums(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, ids: Tensor, weights: Tensor, sparse: bool) -> Tensor:
+        ctx.save_for_backward(ids, weights)
+        ctx.shape = matrix.shape
+        ctx.sparse = sparse
+        return F.embedding_bag(ids, matrix.detach(), mode="sum", per_sample_weights=weights)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        ids, weights = ctx.saved_tensors
+        terms = weights.nonzero(as_tuple=True)
+        rows, sums = summed_rows(ids[terms], grad.contiguous(), terms[0], weights[terms])
+        return row_gradient(rows, sums, ctx.shape, unique=True, sparse=ctx.sparse), *[None] * 3
+
+
 class Table(nn.Module):
     """[rows, dim] weights, starting at zero unless `std` is given.
 
@@ -93,6 +111,10 @@ class Table(nn.Module):
         if self.is_sharded:
             return self.exchange.fetch([ids], [[self.weight]], self.sparse)[0].unflatten(0, ids.shape)
         return self._rows(self.weight, ids)
+
+    def weighted_sums(self, ids: Tensor, weights: Tensor) -> Tensor:
+        """[N, dim] Σ_k weights[n, k] · row ids[n, k], for a whole table on a CPU. A weight of 0 touches no row."""
+        return _WeightedSums.apply(self.weight, ids, weights.to(self.weight.dtype), self.sparse)
 
     def _rows(self, matrix: Tensor, ids: Tensor, unique: bool = False) -> Tensor:
         if torch.compiler.is_compiling():  # only dense tables get here
