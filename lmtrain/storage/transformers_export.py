@@ -9,9 +9,9 @@ from torch import nn
 from lmtrain.data.vocabulary.subwords import in_older_format
 from lmtrain.data.vocabulary.vocabulary import Vocabulary
 from lmtrain.heads.softmax import FlatHead
+from lmtrain.model.exportable import export_obstacle
 from lmtrain.model.hf import loading
 from lmtrain.model.hf.encoder import HfEncoder
-from lmtrain.model.hf.exportable import export_obstacle
 from lmtrain.model.hf.qwen3 import as_qwen3
 from lmtrain.model.language_model import LanguageModel
 from lmtrain.runtime.errors import InputError

@@ -19,7 +19,7 @@ from lmtrain.heads.kernels.softmax import logits_held
 from lmtrain.heads.maxent import MaxentTable
 from lmtrain.inference.evaluator import BATCH_SIZE, SEGMENT, TOKENS_AT_ONCE
 from lmtrain.model.contracts import check_components, user_components
-from lmtrain.model.hf.exportable import export_obstacle
+from lmtrain.model.exportable import export_obstacle
 from lmtrain.model.language_model import LanguageModel, build_model
 from lmtrain.model.parameters import parameters_by_part
 from lmtrain.runtime import ranks
