@@ -117,7 +117,7 @@ class TrainerConfig(Options):
     num_nodes: int = option(1, "machines", least=1)
     precision: str = option("32-true", "as in Lightning; auto is bf16 where that is faster", choices=PRECISIONS)
     compile: bool = option(False, "compile the encoder, and on one GPU replay the whole step from a CUDA graph")
-    shard_embeddings: bool | None = option(None, "shard the embeddings over the ranks; else on GPUs if faster")
+    shard_embeddings: bool | None = option(None, "shard the embeddings over the ranks; else if that is faster")
     shard_head: bool | None = option(None, "the same for the head's rows or tree nodes")
     shard_encoder: bool = option(False, "spread a transformer's weights and optimizer state over the ranks, by FSDP2")
     val_every_steps: int | None = option(None, "steps between validations; else after each epoch", least=1)
