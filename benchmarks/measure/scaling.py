@@ -1,6 +1,7 @@
 """Tokens a second of `lmtrain fit` on one thread, on two threads and on two ranks, with plain DDP as the limit.
 
 The entries take turns, and each figure is the median of its rounds. It needs GCIDE and WikiText-2 in $LMTRAIN_DATA.
+The layouts with a delay need root, and `--layouts` can leave them out.
 """
 
 import argparse
@@ -11,11 +12,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import distributed as dist
 
 import lmtrain
+from benchmarks.measure.link import ADDRESSES, INTERFACE, DelayedLink
 from lmtrain.cli.processes.launch import keep_freed_memory
 from lmtrain.config.components import ENCODERS
 from lmtrain.config.stored import config_of_run
@@ -23,6 +26,8 @@ from lmtrain.storage.metrics import read_rows
 
 _DATA = Path(os.environ.get("LMTRAIN_DATA", "data")).absolute()
 _WARM_UP_STEPS = 20
+_STEPS_PER_ROW = 5
+_DELAY_SECONDS = 1e-3
 _NARROW = ["data.batch_size=64", "encoder.dim=256", "encoder.projection=128", "trainer.precision=auto"]
 _TRANSFORMER = ["encoder.name=transformer", "encoder.dim=256", "encoder.layers=2", "data.seq_len=128"]
 
@@ -33,20 +38,54 @@ RUNS = {
     "default": ("text", "wikitext", []),
     "transformer": ("wt103_hsm", "gcide", [*_TRANSFORMER, "data.batch_size=32", "input.name=table"]),
 }
-#: For each layout: its ranks, each one's threads, and by what it multiplies the global batch.
-LAYOUTS = {"one thread": (1, 1, 1), "two threads": (1, 2, 1), "two ranks": (2, 1, 1), "twice the batch": (2, 1, 2)}
 
 
-def fit_speed(config: str, keys: list[str], layout: str, steps: int, folder: Path) -> float:
-    ranks, threads, _ = LAYOUTS[layout]
-    keys = [*keys, f"trainer.devices={ranks}", "trainer.accelerator=cpu", f"run.dir={folder}", "wandb.mode=disabled"]
-    keys += [f"trainer.max_steps={_WARM_UP_STEPS + steps}", f"trainer.log_every_steps={_WARM_UP_STEPS}"]
-    command = [sys.executable, "-m", "lmtrain", "fit", "--config", config, *keys]
-    finished = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": str(threads)}, capture_output=True)
-    if finished.returncode:
-        sys.exit(finished.stderr.decode())
-    rows = [row for row in read_rows(folder) if "train/tokens_per_s" in row and row["step"] > _WARM_UP_STEPS]
-    return statistics.median(row["train/tokens_per_s"] for row in rows)
+class Layout(NamedTuple):
+    ranks: int = 1
+    threads: int = 1  # of each rank
+    batches: int = 1  # by what it multiplies the global batch
+    is_delayed: bool = False  # whether each rank has a network namespace, 1 ms from the other's
+
+
+LAYOUTS = {
+    "one thread": Layout(),
+    "two threads": Layout(threads=2),
+    "two ranks": Layout(ranks=2),
+    "twice the batch": Layout(ranks=2, batches=2),
+    "two ranks, 1 ms": Layout(ranks=2, is_delayed=True),
+    "twice the batch, 1 ms": Layout(ranks=2, batches=2, is_delayed=True),
+}
+
+
+def _start(command: list[str], layout: Layout) -> list["subprocess.Popen[bytes]"]:
+    env = os.environ | {"OMP_NUM_THREADS": str(layout.threads)}
+    options: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    if not layout.is_delayed:
+        return [subprocess.Popen([*command, f"trainer.devices={layout.ranks}"], env=env, **options)]
+    link = DelayedLink(_DELAY_SECONDS)
+    env |= {"MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": INTERFACE}
+    command = [*command, "trainer.devices=1", "trainer.num_nodes=2"]
+    return [link.start(node, command, env=env | {"NODE_RANK": str(node)}, **options) for node in range(2)]
+
+
+def fit_speed(config: str, keys: list[str], layout: Layout, steps: int, folder: Path) -> float:
+    """The job is killed once it has been timed, since its last checkpoint would take longer than its steps."""
+    keys = [*keys, "trainer.accelerator=cpu", f"run.dir={folder}", "wandb.mode=disabled"]
+    keys += [f"trainer.max_steps={10 * (_WARM_UP_STEPS + steps)}", f"trainer.log_every_steps={_STEPS_PER_ROW}"]
+    jobs = _start([sys.executable, "-m", "lmtrain", "fit", "--config", config, *keys], layout)
+    speeds: list[float] = []
+    try:
+        while len(speeds) * _STEPS_PER_ROW < steps and all(job.poll() is None for job in jobs):
+            time.sleep(0.25)
+            rows = (row for row in read_rows(folder) if row["step"] > _WARM_UP_STEPS)
+            speeds = [row["train/tokens_per_s"] for row in rows if "train/tokens_per_s" in row]
+    finally:
+        for job in jobs:
+            job.kill()
+    errors = b"".join(job.communicate()[1] for job in jobs)
+    if len(speeds) * _STEPS_PER_ROW < steps:
+        sys.exit(errors.decode())
+    return statistics.median(speeds)
 
 
 def _train_encoder(rank: int, world: int, folder: Path, steps: int) -> None:
@@ -61,7 +100,7 @@ def _train_encoder(rank: int, world: int, folder: Path, steps: int) -> None:
     optimizer = torch.optim.Adam(encoder.parameters(), fused=True)
     x = torch.randn(config.data.batch_size // world, config.data.seq_len, encoder.dim, requires_grad=True)
     seconds = []
-    for _ in range(_WARM_UP_STEPS + steps):
+    for _ in range(steps):
         start = time.perf_counter()
         optimizer.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, enabled=torch.ops.mkldnn._is_mkldnn_bf16_supported()):
@@ -70,7 +109,7 @@ def _train_encoder(rank: int, world: int, folder: Path, steps: int) -> None:
         optimizer.step()
         seconds.append(time.perf_counter() - start)
     if rank == 0:
-        (folder / "seconds").write_text(str(statistics.median(seconds[_WARM_UP_STEPS:])))
+        (folder / "seconds").write_text(str(statistics.median(seconds)))
     dist.destroy_process_group()
 
 
@@ -95,8 +134,8 @@ def measure(name: str, layouts: list[str], rounds: int, steps: int, more_keys: l
         for _ in range(rounds):
             for layout in layouts:
                 with tempfile.TemporaryDirectory(dir=scratch) as folder:
-                    batch = f"data.batch_size={LAYOUTS[layout][2] * (sized.data.batch_size // 2 * 2)}"
-                    speeds[layout].append(fit_speed(config, [*keys, batch], layout, steps, Path(folder)))
+                    batch = f"data.batch_size={LAYOUTS[layout].batches * (sized.data.batch_size // 2 * 2)}"
+                    speeds[layout].append(fit_speed(config, [*keys, batch], LAYOUTS[layout], steps, Path(folder)))
                     if layout == "two ranks":
                         limits.append(plain_ddp_gain(Path(folder), steps // 2))
     first, *others = map(statistics.median, speeds.values())
