@@ -15,7 +15,7 @@ from lmtrain.heads.tree.tied import PathSums
 from lmtrain.inputs.base import Input
 from lmtrain.model.copying.pointer import Pointer, Window
 from lmtrain.model.copying.positions import WindowPositions
-from lmtrain.model.hf.exportable import fold_biases
+from lmtrain.model.exportable import fold_biases
 from lmtrain.model.positions import Positions
 from lmtrain.runtime.errors import InputError
 from lmtrain.sparse.exchange import Exchange

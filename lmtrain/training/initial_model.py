@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lmtrain.config.schema import COMPONENTS, Architecture, Component, RunConfig
 from lmtrain.heads.tree.hsm import stored_tree
 from lmtrain.heads.tree.tied import PathSums
-from lmtrain.model.hf.exportable import fold_biases
+from lmtrain.model.exportable import fold_biases
 from lmtrain.model.language_model import LanguageModel, build_model
 from lmtrain.runtime import ranks
 from lmtrain.runtime.errors import InputError

@@ -1,1 +1,0 @@
-from lmtrain.model.exportable import fold_biases as fold_biases
