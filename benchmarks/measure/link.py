@@ -42,8 +42,8 @@ class DelayedLink:
         first, second = (node.submit(_enter_namespace, address).result() for node, address in places)
         threading.Thread(target=_relay, args=({first: second, second: first}, seconds), daemon=True).start()
 
-    def start(self, node: int, command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
-        return self._nodes[node].submit(subprocess.Popen, command, **options).result()
+    def start(self, node: int, command: list[str], **options: Any) -> "subprocess.Popen[Any]":
+        return self._nodes[node].submit(lambda: subprocess.Popen(command, **options)).result()
 
 
 def _relay(peers: dict[int, int], seconds: float) -> None:
