@@ -39,6 +39,7 @@ class DataConfig(Options):
     encoding: str = option("utf-8", "the encoding of local text, JSONL, CSV and TSV")
     format: str | None = option(None, "the format of local files; else by suffix or content", choices=FORMATS)
     mode: str = option("continuous", "one running text, or independent rows", choices=("continuous", "sentences"))
+    documents: bool | None = option(None, "whether rows are documents, which don't see each other; else by the text")
     batch_size: int = option(64, "sequences in the global batch", least=1)
     seq_len: int = option(32, "tokens in a sequence; in sentences mode, a row may take more", least=1)
     streaming: bool = option(False, "read the source while training, with no token cache")
@@ -62,6 +63,11 @@ class DataConfig(Options):
             "a".encode(self.encoding)
         except LookupError:
             raise InputError(f"encoding: '{self.encoding}' is not a text encoding") from None
+
+    @property
+    def scoring_mode(self) -> str:
+        """How evaluation cuts a text. Documents are packed only in training."""
+        return "documents" if self.documents else self.mode
 
     @property
     def shares(self) -> list[float]:

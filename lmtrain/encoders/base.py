@@ -36,6 +36,9 @@ class Encoder(nn.Module):
     has_transformers_form = False
     #: Whether it does the same work for all inputs and states of one shape, so that a CUDA graph can replay it.
     is_capturable = False
+    #: Whether, in training, `forward(x, state, positions)` keeps packed documents from seeing each other.
+    #: `positions` [B, T] count from 0 in each document.
+    separates_documents = False
     #: The ONNX graph that is equivalent to this encoder: "lstm", "gru", "transformer", "feedforward" or "cbow".
     #: Only a class's own declaration counts, since a subclass may compute something else.
     onnx_form: str | None = None

@@ -146,6 +146,7 @@ class Transformer(Windowed):
             raise InputError(f"encoder.stride={options.stride} is longer than the window, data.seq_len={seq_len}")
         self.window = seq_len
         self.is_capturable = not options.checkpointing
+        self.separates_documents = type(self) is Transformer  # `encode_documents` would skip a subclass's own code
         self.blocks = nn.ModuleList(_Block(options) for _ in range(options.layers))
         self.norm = _norm(options) if options.is_rotary else nn.Identity()
         if isinstance(self.norm, nn.RMSNorm):
@@ -192,18 +193,28 @@ class Transformer(Windowed):
     def encode(self, x: Tensor) -> Tensor:
         return self.encode_after(x, ())[0]
 
+    def encode_documents(self, x: Tensor, positions: Tensor) -> Tensor:
+        places = torch.arange(x.shape[1], device=x.device)
+        distances = places[:, None] - places
+        visible = (distances >= 0) & (distances <= positions[:, None, :, None])  # [B, 1, T, T]
+        # Rotary attention depends only on distances, so its positions needn't restart.
+        return self._encode(x, places if self.options.is_rotary else positions, visible, ())[0]
+
     def encode_after(self, x: Tensor, cache: State) -> tuple[Tensor, State]:
-        x = x.to(torch.promote_types(x.dtype, torch.float32))  # 16 bits would lose the later blocks' small additions
         steps = x.shape[1]
         cached = cache[0].shape[2] if cache else 0
         visible = x.new_ones(steps, cached + steps, dtype=torch.bool).tril(cached) if cached and steps > 1 else None
-        first = cached + (0 if self.options.is_rotary else FIRST_SINUSOID)
-        angles = torch.arange(first, first + steps, device=x.device)[:, None] * self.frequencies(x.device)
+        return self._encode(x, torch.arange(cached, cached + steps, device=x.device), visible, cache)
+
+    def _encode(self, x: Tensor, positions: Tensor, visible: Tensor | None, cache: State) -> tuple[Tensor, State]:
+        x = x.to(torch.promote_types(x.dtype, torch.float32))  # 16 bits would lose the later blocks' small additions
+        positions = positions if self.options.is_rotary else positions + FIRST_SINUSOID
+        angles = positions[..., None] * self.frequencies(x.device)
         rotation: State = (angles.cos(), angles.sin())
         if self.options.is_qwen3:
             x = self.scaled_and_offset(x)
         elif not self.options.is_rotary:
-            x = super().drop(x * self.dim**0.5 + torch.cat(rotation[::-1], 1))
+            x = super().drop(x * self.dim**0.5 + torch.cat(rotation[::-1], -1))
             rotation = ()
         new_cache = []
         for index, block in enumerate(self.blocks):

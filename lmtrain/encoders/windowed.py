@@ -30,9 +30,9 @@ class Windowed(Encoder):
     def window_for(cls, options: Any, seq_len: int) -> int:
         return seq_len
 
-    def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+    def forward(self, x: Tensor, state: State, positions: Tensor | None = None) -> tuple[Tensor, State]:
         if self.training:
-            return self.encode(x), ()
+            return self.encode(x) if positions is None else self.encode_documents(x, positions), ()
         window_inputs = state[0] if state else x[:, :0]
         cache = state[1:]
         outputs = []
@@ -57,6 +57,10 @@ class Windowed(Encoder):
 
     def encode(self, x: Tensor) -> Tensor:
         """The hidden states [B, T, dim] of whole sequences, where T is at most the window."""
+        raise NotImplementedError
+
+    def encode_documents(self, x: Tensor, positions: Tensor) -> Tensor:
+        """`encode` for packed documents, in a subclass that sets `separates_documents`."""
         raise NotImplementedError
 
     def encode_after(self, x: Tensor, cache: State) -> tuple[Tensor, State]:

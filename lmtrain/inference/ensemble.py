@@ -193,7 +193,7 @@ class Ensemble:
             model = self.networks[0].model
             segments = self.networks[0].segments
             options: dict[str, Any] = {"batch_size": batch_size, "ranked": ranked, "segments": segments, "last": last}
-            return evaluate(model, text, self._data.mode, seen=self._seen, **options)
+            return evaluate(model, text, self._data.scoring_mode, seen=self._seen, **options)
         if ranked or last:
             raise InputError(
                 f"{'--ranks' if ranked else '--last'} is for a single network, not for n-gram models or mixtures"

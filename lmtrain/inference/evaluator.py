@@ -1,7 +1,8 @@
 """Exact evaluation: every token is scored once, by the head's normalised `log_prob`.
 
 A continuous text is cut at fixed positions into segments, and the encoder reads the tokens before a segment
-without scoring them. The cuts depend on nothing but the text, so neither does the result.
+without scoring them. The cuts depend on nothing but the text, so neither does the result. Each document is such a
+text of its own.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -32,6 +33,7 @@ _CHUNK = 256  # positions fed at once
 TOKENS_AT_ONCE = BATCH_SIZE * _CHUNK
 _CACHED_TOKENS = 8192  # positions whose keys and values a rank holds at once
 _BLOCK_ROWS = 1 << 16
+_ROW_POSITIONS = 64  # rows are batched by a budget of this many for each sequence
 _UNREAD_CHUNKS = 256  # chunks whose scores stay on the GPU before they are read, so that the host seldom waits
 
 
@@ -70,14 +72,29 @@ def span_batches(text: Text, mode: str, batch_size: int, segments: Segments) -> 
             stop = np.minimum(start + stride, len(text))
             yield Spans(np.maximum(start - context, 0), start, stop, 0 * start, 0 * start + len(text))
         return
+    if mode == "documents":
+        yield from _by_length(_document_segments(text, segments), batch_size * _CHUNK)
+        return
     for first in range(0, len(text.row_ends), _BLOCK_ROWS):
         lower, upper = row_bounds(text, np.arange(first, min(first + _BLOCK_ROWS, len(text.row_ends))))
-        yield from _by_length(Spans(lower, lower, upper, lower, upper), batch_size)
+        yield from _by_length(Spans(lower, lower, upper, lower, upper), batch_size * _ROW_POSITIONS)
 
 
-def _by_length(spans: Spans, batch_size: int) -> Iterator[Spans]:
+def _document_segments(text: Text, segments: Segments) -> Spans:
+    """As in training, any `<eos>` ends a document, even one inside a row."""
+    context, stride = (min(size, len(text)) for size in segments)
+    ends = np.union1d(np.flatnonzero(text.tokens == text.eos) + 1, [len(text)])
+    lengths = np.diff(ends, prepend=0)
+    counts = -(-lengths // stride)
+    lower = (ends - lengths).repeat(counts)
+    upper = ends.repeat(counts)
+    start = lower + stride * (np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts))
+    return Spans(np.maximum(start - context, lower), start, np.minimum(start + stride, upper), lower, upper)
+
+
+def _by_length(spans: Spans, positions: int) -> Iterator[Spans]:
     spans = spans.take(np.argsort(spans.feed - spans.stop, kind="stable"))
-    return map(spans.take, cut_by_budget(spans.stop - spans.feed, batch_size * 64))
+    return map(spans.take, cut_by_budget(spans.stop - spans.feed, positions))
 
 
 @contextmanager
@@ -144,7 +161,8 @@ def score_continuations(
     spans = Spans(lower + 1, lower + [each.start for each in continuations], upper, lower, upper)
     totals = np.zeros(len(upper))
     is_greedy = np.ones(len(upper), bool)
-    chunks = (chunk for batch in _by_length(spans, batch_size) for chunk in _chunks(model, text, batch))
+    batches = _by_length(spans, batch_size * _ROW_POSITIONS)
+    chunks = (chunk for batch in batches for chunk in _chunks(model, text, batch))
     with _exact_arithmetic(model.device):
         for chunk in chunks:
             log_probs = as_array(chunk.positions.log_prob(chunk.target))

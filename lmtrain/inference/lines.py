@@ -83,9 +83,10 @@ def score_lines(scorer: Scorer, lines: Iterable[str], policy: UnknownPolicy, ori
 def score_documents(
     scorer: Scorer, documents: Iterable[Document], policy: UnknownPolicy, origin: object
 ) -> Iterator[tuple[Document, Score]]:
-    """A document's score is the sum over its lines, each of which is scored alone."""
+    """A model of documents reads each whole. Under any other, the score is the sum over its lines, each alone."""
+    split = (lambda text: [text]) if scorer.reads_documents else lines_of
     blocks = _blocks(documents, lambda document: document.size)
-    return _scored(scorer, blocks, lambda document: lines_of(document.text), policy, origin)
+    return _scored(scorer, blocks, lambda document: split(document.text), policy, origin)
 
 
 def _blocks(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:

@@ -36,6 +36,7 @@ class ReorderedScorer(Scorer):
             )
         self.vocabulary = vocabulary
         self.spans_lines = model.spans_lines
+        self.reads_documents = model.reads_documents
         self._model = model
         self._own_ids = np.array([own.ids[word] for word in vocabulary.words], np.int64)
 
@@ -72,6 +73,7 @@ class Mixture(Scorer):
         self.members = members
         self.vocabulary = members[0].vocabulary
         self.spans_lines = any(member.spans_lines for member in members)
+        self.reads_documents = any(member.reads_documents for member in members)
         self.weights = np.full(len(members), 1 / len(members))
 
     def fit(self, text: Text, *, by_row: bool) -> None:

@@ -43,7 +43,8 @@ class Network(Scorer):
         self.vocabulary = checkpoint.vocabulary
         self.model = model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
         self.device = self.model.device
-        self.spans_lines = checkpoint.config.data.mode != "sentences"
+        self.spans_lines = checkpoint.config.data.scoring_mode == "continuous"
+        self.reads_documents = bool(checkpoint.config.data.documents)
         self.batch_size = BATCH_SIZE
         self.segments = Segments.of(self.model)
         self._is_raw = False
@@ -74,8 +75,9 @@ class Network(Scorer):
     def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:
         self.require_causal()
         out = np.empty(len(text))
-        mode = "sentences" if by_row else self.checkpoint.config.data.mode
-        for positions, target, places in read_positions(self.model, text, mode, self.batch_size, self.segments):
+        mode = "sentences" if by_row and self.spans_lines else self.checkpoint.config.data.scoring_mode
+        segments = Segments(0, len(text)) if by_row else self.segments
+        for positions, target, places in read_positions(self.model, text, mode, self.batch_size, segments):
             out[places] = as_array(positions.raw_scores(target) if self._is_raw else positions.log_prob(target))
         return out
 
@@ -86,6 +88,8 @@ class Network(Scorer):
 
     @torch.inference_mode()
     def read(self, rows: Sequence[Sequence[int]]) -> list[Memory]:
+        if self.reads_documents:
+            rows = [row[np.flatnonzero(np.equal(row, self.vocabulary.eos)).max(initial=0) :] for row in rows]
         found: list[Memory] = [None] * len(rows)
         for length, places in _grouped([*map(len, rows)]).items():
             size = max(1, _READ_TOKENS // length)
@@ -111,6 +115,9 @@ class Network(Scorer):
             block = self._step(self._tensor(ids[places])[:, None], context, tuple(state))
             for row, place in enumerate(places):
                 found[place] = block, row
+        if self.reads_documents and (ended := (ids == self.vocabulary.eos)).any():
+            [start] = self.read([[self.vocabulary.eos]])
+            return [start if has_ended else memory for memory, has_ended in zip(found, ended, strict=True)]
         return found
 
     @torch.inference_mode()

@@ -35,6 +35,7 @@ class Scorer(Protocol):
     vocabulary: Vocabulary
     device: "torch.device | str" = "cpu"
     spans_lines: bool = False  # whether it was trained to read on from one line into the next
+    reads_documents: bool = False  # whether a row may hold line breaks, and nothing before an <eos> is context
     oov: str = "spell"  # how unknown words are scored unless the user says
 
     def log_probs(self, text: Text, *, by_row: bool) -> np.ndarray:

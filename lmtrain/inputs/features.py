@@ -27,7 +27,7 @@ from lmtrain.sparse.gradients import sum_by
 from lmtrain.sparse.table import Table, sharding_requested
 from lmtrain.stats.corpus import Corpus
 from lmtrain.stats.growth import SourceComponent
-from lmtrain.stats.sequences import history_hashes, multipliers
+from lmtrain.stats.sequences import history_hashes, multipliers, within_document
 from lmtrain.stats.trees.build import learned_classes
 from lmtrain.stats.trees.vectors import class_profiles
 
@@ -90,6 +90,7 @@ class FeaturesInput(Input):
         super().__init__(dim, corpus, options)
         sharded = sharding_requested()
         self.history = options.word_order - 1
+        self._document_end = corpus.document_end
         self.words = Table(self.vocab_size, dim, std=INIT_STD, sharded=sharded)
         # Hashed tables are sized by the first training text, since resizing one would change every hash.
         original_size = len(corpus.first.counts)
@@ -132,11 +133,14 @@ class FeaturesInput(Input):
         missing = self.history + ids.shape[1] - text.shape[1]
         if missing:
             text = nn.functional.pad(text, (missing, 0), value=-1)
-        if jit.runs_triton(self.ngrams.weight):
+        if self._document_end is None and jit.runs_triton(self.ngrams.weight):
             from lmtrain.inputs.features_triton import ngram_rows
 
             return ngram_rows(text.long(), self.history, self.multipliers, self.ngrams.rows)
-        hashes = history_hashes(text.unfold(1, self.history + 1, 1).flatten(0, 1), self.multipliers)[:, 1:]
+        ngrams = text.unfold(1, self.history + 1, 1).flatten(0, 1)
+        if self._document_end is not None:
+            ngrams = within_document(ngrams, self._document_end, padding=-1)
+        hashes = history_hashes(ngrams, self.multipliers)[:, 1:]
         return hashes.T.remainder(self.ngrams.rows).unflatten(1, ids.shape)
 
     def carried_state(self, earlier: SourceComponent) -> dict[str, Tensor]:

@@ -21,6 +21,7 @@ from lmtrain.runtime.errors import InputError
 from lmtrain.sparse.exchange import Exchange
 from lmtrain.sparse.table import Table, sharding
 from lmtrain.stats.corpus import Corpus
+from lmtrain.stats.sequences import document_positions
 
 
 def build_model(architecture: Architecture, corpus: Corpus, saved: Mapping[str, Any] | None = None) -> "LanguageModel":
@@ -57,6 +58,8 @@ def _require_table(part: nn.Module, name: str) -> None:
 
 
 class LanguageModel(nn.Module):
+    """Training packs documents into one sequence, and the model keeps them apart. Other callers read each alone."""
+
     def __init__(self, architecture: Architecture, corpus: Corpus, encoder: Encoder | None = None) -> None:
         super().__init__()
         input_ = architecture.input
@@ -80,6 +83,7 @@ class LanguageModel(nn.Module):
         if architecture.tie:
             self.embedding = tied(self.embedding, self.head)
         fold_biases(architecture, self.head)
+        self.document_end = corpus.document_end
         size = architecture.copy_window
         self.pointer = Pointer(self.encoder.dim, size, architecture.copy_matches) if size else None
 
@@ -151,10 +155,14 @@ class LanguageModel(nn.Module):
         copied = state[pointer_start:encoder_start]
         state = state[encoder_start:]
         embedded = encoder.drop_words(self.embedding(inputs, *before), inputs)
-        hidden, state = encoder(encoder.drop(embedded), state)
+        document_end = self.document_end if self.training else None
+        if document_end is not None and encoder.separates_documents:
+            hidden, state = encoder(encoder.drop(embedded), state, document_positions(inputs, document_end))
+        else:
+            hidden, state = encoder(encoder.drop(embedded), state)
         hidden = encoder.drop(hidden)
         if self.pointer:
-            window, copied = self.pointer(hidden, inputs[:, : hidden.shape[1]], copied)
+            window, copied = self.pointer(hidden, inputs[:, : hidden.shape[1]], copied, document_end)
         if history:
             recent = inputs if inputs.shape[1] >= history else torch.cat([*before, inputs], 1)
             before = (recent[:, -history:],)

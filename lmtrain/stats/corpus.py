@@ -75,6 +75,7 @@ class Corpus(WordCounts):
     seed: int = 0
     eos: int | None = None  # the id that ends a sentence, if it isn't spelled <eos>
     eos_separates_rows: bool = False  # sequences run across rows, and no row has <eos> inside it
+    document_end: int | None = None  # `eos`, if sequences hold documents that must not see each other
     cache: Path | None = None  # a folder that belongs to exactly this text and vocabulary
     restoring: bool = False  # a state_dict is about to be loaded, so nothing needs to be learned or read
     report: Callable[[str], None] = lambda message: None

@@ -28,6 +28,18 @@ def evenly_sampled(tokens: np.ndarray, most: int) -> np.ndarray:
     return np.concatenate([tokens[start : start + most // count] for start in starts])
 
 
+def document_positions(ids: Tensor, eos: int) -> Tensor:
+    """[B, T] each id's distance from the latest `eos`, which opens its document, or else from its sequence's start."""
+    places = torch.arange(ids.shape[1], device=ids.device)
+    return places - places.where(ids == eos, 0).cummax(1).values
+
+
+def within_document(histories: Tensor, eos: int, padding: int) -> Tensor:
+    """Histories [..., n], the latest id last, with `padding` in place of the ids before each one's latest `eos`."""
+    ends = (histories == eos).cumsum(-1)
+    return histories.masked_fill(ends < ends[..., -1:], padding)
+
+
 @dataclass(frozen=True)
 class RemappedTokens:
     """A view of a text with its ids mapped through `new_ids`. It is converted a slice at a time."""

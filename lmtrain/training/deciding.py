@@ -19,7 +19,7 @@ from lmtrain.data.cache.prepared import Prepared
 from lmtrain.runtime.console import say
 from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.training.loading.datamodule import TextDataModule
-from lmtrain.training.loading.text import continued_text, measured, new_text
+from lmtrain.training.loading.text import continued_text, measured, new_text, with_documents_decided
 from lmtrain.training.optimization.schedule import Schedule
 from lmtrain.training.resuming import check_schedule
 
@@ -63,4 +63,4 @@ def begun(request: Request, config: Config, hardware: Hardware) -> tuple[Config,
         values = config.flat()
         if choices := [f"{key}={values[key]}" for key in _SHOWN_CHOICES if key in config.left_out and values[key]]:
             say(f"for this text, the recipe chose {' '.join(choices)}")
-    return config, prepared
+    return with_documents_decided(config, prepared), prepared

@@ -146,7 +146,8 @@ def _outcome_of_complete(
             folder.repair(progress)
     model = checkpoint.model(run.config.architecture).to(device)
     learned = checkpoint.run.learned
-    evaluation = evaluate(model, prepared.valid, run.config.data.mode, seen=lambda text: seen_by(learned, text.excerpt))
+    mode = run.config.data.scoring_mode
+    evaluation = evaluate(model, prepared.valid, mode, seen=lambda text: seen_by(learned, text.excerpt))
     return Outcome(folder.path, None, evaluation, baseline, progress, generated_samples(model, checkpoint.run))
 
 

@@ -8,6 +8,7 @@ head exchange their own: see `sparse/exchange.py` and `sparse/replicated.py`.
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -79,7 +80,8 @@ class LanguageModelModule(LightningModule):
 
     def _new_run_state(self) -> RunState:
         data = self.data
-        return RunState(self.config, data.prepared.vocabulary, data.fingerprint, data.origin, data.prepared.learned)
+        config = replace(self.config, data=replace(self.config.data, documents=data.documents))
+        return RunState(config, data.prepared.vocabulary, data.fingerprint, data.origin, data.prepared.learned)
 
     def setup(self, stage: str) -> None:
         shards_something = wants_sharding(self.config.architecture) or self.config.trainer.shard_encoder
@@ -361,13 +363,13 @@ class LanguageModelModule(LightningModule):
     def _take_over(self, saved: Checkpoint, is_fitting: bool) -> None:
         """Makes the saved run this one. `lmtrain fit` has built the module for it, but a user's program hasn't."""
         if self._saved is None:
-            built_for = self.config.architecture, self.data.prepared.vocabulary.to_json()
+            built_for = self._built_for()
             if is_fitting:
                 self.config = continued_from_checkpoint(self.config, saved.config, saved.path)
                 self.data.continue_run(self.config, saved)
             else:
                 self.data.read_as(saved)
-            if built_for != (self.config.architecture, self.data.prepared.vocabulary.to_json()):
+            if built_for != self._built_for():
                 self.model = empty_model(self.config.architecture, saved, self.data.corpus)
                 self.shards = None
                 self.configure_model()
@@ -377,6 +379,9 @@ class LanguageModelModule(LightningModule):
         self.run.learned = saved.run.learned or self.run.learned
         if is_fitting:
             self.run.add_learned(self.data.prepared.record)
+
+    def _built_for(self) -> tuple[object, ...]:
+        return self.config.architecture, self.data.prepared.vocabulary.to_json(), self.data.documents
 
     def _trainer_settings(self) -> dict[str, Any]:
         """What changes the course of a run, and is the Trainer's to set."""

@@ -285,6 +285,7 @@ def test_a_whole_fit_without_triton(texts, overrides):
     [
         ([*RECIPE, "encoder.dropout=0.1", "optim.warmup_steps=9", "optim.decay=linear"], 24),
         (["encoder.name=feedforward", "head.name=importance", "head.negatives=9", "optim.name=muon"], 6),
+        ([*RECIPE, "encoder.name=transformer", "encoder.layers=1", "data.documents=true"], 6),
     ],
 )
 def test_one_recorded_step_replayed_equals_eager_steps(texts, overrides, count, triton, monkeypatch):

@@ -20,7 +20,7 @@ from lmtrain.sparse.adam_triton import square_rows, update_rows
 from lmtrain.sparse.rows_triton import add_runs, fill_requests, take_rows, tile
 
 TYPES = {
-    "*i64": "target order ids text factors wanted ordered_slots slots excess",
+    "*i64": "target order ids text factors wanted ordered_slots slots excess reach",
     "*i32": "row_start row_node parent slot first_column below",
     "*i8": "touched weight_flags bias_flags",
     "*fp64": "probs",
@@ -41,6 +41,7 @@ OWN_TYPES = {
 FULL, EXACT = constants(512, torch.bfloat16), constants(512, torch.float32)
 TINY = constants(1, torch.float16) | {"tokens": 1, "columns": 1}  # Triton makes a 1 a constant
 KEYS = [pointer_triton.constants(Pointer(dim, 1, 0).width) for dim in (512, 520, 4096)]
+RUNNING = {"MATCHES": 3, "HAS_REACH": False}
 CASES = [
     (90, score_paths, FULL | {"HAS_EXTRA": False}),
     (90, sum_paths, FULL),
@@ -52,8 +53,9 @@ CASES = [
     (90, take_rows, tile(512)),
     (90, fill_requests, {"BLOCK": 1024}),
     (90, hash_ngrams, {"HISTORY": 2, "LAST_FACTOR": 8, "BLOCK": 256}),
-    *((90, attend, keys | {"MATCHES": 3, "IS_BACKWARD": False}) for keys in KEYS),
-    *((90, attend, keys | {"MATCHES": 3, "IS_BACKWARD": True}) for keys in KEYS),
+    *((90, attend, keys | RUNNING | {"IS_BACKWARD": False}) for keys in KEYS),
+    *((90, attend, keys | RUNNING | {"IS_BACKWARD": True}) for keys in KEYS),
+    (90, attend, KEYS[-1] | {"MATCHES": 3, "HAS_REACH": True, "IS_BACKWARD": True}),
     *((90, sum_keys, keys) for keys in KEYS),
     *((90, kernel, {"DIM": 512}) for kernel in (sampled_losses, sampled_gradients)),
     (90, sampled_errors, {}),
@@ -66,7 +68,11 @@ CASES = [
         tile(1) | dict.fromkeys(["width", "table_stride", "values_stride", "count", "rows", "HAS_FLAGS"], 1),
     ),
     (80, fill_requests, {"BLOCK": 1024, "count": 1, "capacity": 1}),
-    (80, attend, pointer_triton.constants(16) | {"MATCHES": 0, "IS_BACKWARD": True, "steps": 1, "past": 1, "size": 1}),
+    (
+        80,
+        attend,
+        pointer_triton.constants(16) | RUNNING | {"MATCHES": 0, "IS_BACKWARD": True, "steps": 1, "past": 1, "size": 1},
+    ),
     (80, sum_keys, pointer_triton.constants(16) | {"steps": 1, "size": 1}),
 ]
 WIDE_CASES = [

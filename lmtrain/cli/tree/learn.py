@@ -41,7 +41,7 @@ def relearn_tree(checkpoint: Checkpoint, most_tokens: int, width: float | None =
     config = checkpoint.config
     vocabulary = checkpoint.vocabulary
     features = mean_hidden_states(
-        Network(checkpoint).model, split_text(checkpoint, "train"), config.data.mode, most_tokens
+        Network(checkpoint).model, split_text(checkpoint, "train"), config.data.scoring_mode, most_tokens
     )
     counts = WordCounts(vocabulary.training_counts, words=vocabulary.words)
     if unseen := int((~features.any(1)).sum()):

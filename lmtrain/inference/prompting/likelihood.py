@@ -39,7 +39,8 @@ def _score_block(
         start = _shared_length(known, with_unk(scorer, context))
         costs.append(_spelling_cost(ids) - _spelling_cost(context[:start]))
         whole = Continuation(known, start)
-        rows = _rows(whole, scorer.vocabulary.eos) if not scorer.spans_lines and has_rows(scorer, text) else [whole]
+        is_cut = not scorer.spans_lines and (scorer.reads_documents or has_rows(scorer, text))
+        rows = _rows(whole, scorer.vocabulary.eos) if is_cut else [whole]
         pieces.append([piece for row in rows for piece in _windows(row, window or len(ids))])
     scores = iter(scorer.likelihoods([piece for own in pieces for piece in own]))
     results = []

@@ -17,6 +17,7 @@ from torch.nn import functional as F
 
 from lmtrain.heads.arguments import IGNORE_INDEX
 from lmtrain.runtime.arithmetic import autocast
+from lmtrain.stats.sequences import document_positions
 
 _OUTSIDE = -1e30  # finite, so that a window without the target still has finite gradients
 _BLOCK = 512  # positions that are scored at once, so that memory is linear in the length
@@ -38,13 +39,15 @@ class Window(NamedTuple):
     ids: Tensor  # [B, P + T] the word that each position holds
     by_distance: Tensor  # [W] biases, the farthest first
     by_match: Tensor  # [B, T, M] what a place gains if at least 1, 2, .. M words before it are the latest words
+    reach: Tensor | None = None  # [B, T] among packed documents, how many places back each position's own goes
 
     def last(self) -> "Window":
         """The window of the last position alone."""
         size = len(self.by_distance)
         own = (part[:, -1:] for part in (self.queries, self.sentinel, self.keys))
         held = self.all_keys[:, -size:], self.ids[:, -size:]
-        return Window(*own, *held, self.by_distance, self.by_match[:, -1:])  # type: ignore[call-arg]
+        reach = None if self.reach is None else self.reach[:, -1:]
+        return Window(*own, *held, self.by_distance, self.by_match[:, -1:], reach)  # type: ignore[call-arg]
 
 
 def log_attention(window: Window) -> Tensor:
@@ -59,15 +62,17 @@ def log_attention(window: Window) -> Tensor:
         first = max(0, past + start + 1 - len(window.by_distance))
         scores = window.queries[:, block] @ keys[:, first : past + block.stop].mT
         bands.append(scores.gather(2, (places[block] - first).clamp(min=0).expand(len(scores), -1, -1)))
-    band = _with_match_gains(torch.cat(bands, 1) + window.by_distance, window).masked_fill(places < 0, _OUTSIDE)
+    is_outside = places < (0 if window.reach is None else places[:, -1:] - window.reach[..., None])
+    band = _with_match_gains(torch.cat(bands, 1) + window.by_distance, window, is_outside)
+    band = band.masked_fill(is_outside, _OUTSIDE)
     return torch.cat([band, window.sentinel[..., None]], 2).log_softmax(2)
 
 
-def _with_match_gains(band: Tensor, window: Window) -> Tensor:
+def _with_match_gains(band: Tensor, window: Window, is_outside: Tensor) -> Tensor:
     """Adds the gain c_m for each matching length m. A match must lie wholly inside the window."""
     if not window.by_match.shape[2]:
         return band
-    held = window_ids(window, before_text=-1)
+    held = window_ids(window).masked_fill(is_outside, -1)
     matches = torch.ones_like(band, dtype=torch.bool)
     for length, gain in zip(range(1, band.shape[2]), window.by_match.unbind(2), strict=False):
         matches = matches & F.pad(held[..., :-length] == held[..., -length, None], (length, 0))
@@ -75,10 +80,10 @@ def _with_match_gains(band: Tensor, window: Window) -> Tensor:
     return band
 
 
-def window_ids(window: Window, before_text: int = 0) -> Tensor:
+def window_ids(window: Window) -> Tensor:
     """[B, T, W] the words in each position's window. Places before the text get no attention."""
     size = len(window.by_distance)
-    return F.pad(window.ids, (size - 1, 0), value=before_text).unfold(1, size, 1)[:, -window.keys.shape[1] :]
+    return F.pad(window.ids, (size - 1, 0)).unfold(1, size, 1)[:, -window.keys.shape[1] :]
 
 
 def mixed(attention: Tensor, holds_word: Tensor, from_head: Tensor) -> Tensor:
@@ -117,8 +122,10 @@ class Pointer(nn.Module):
         nn.init.constant_(self.projection.bias[3 * self.width + 1 :], _MATCH_GAIN)
         self.by_distance = nn.Parameter(-torch.log1p(torch.arange(size).flip(0) / _NEAR))
 
-    def forward(self, hidden: Tensor, ids: Tensor, state: tuple[Tensor, ...]) -> tuple[Window, tuple[Tensor, ...]]:
-        """For the states [B, T, dim] that follow `ids` [B, T]."""
+    def forward(
+        self, hidden: Tensor, ids: Tensor, state: tuple[Tensor, ...], document_end: int | None = None
+    ) -> tuple[Window, tuple[Tensor, ...]]:
+        """For the states [B, T, dim] that follow `ids` [B, T]. Nothing is copied from before a `document_end`."""
         dtype = self.by_distance.dtype
         if hidden.is_cpu:
             projected = self.projection(hidden).to(dtype)
@@ -127,9 +134,15 @@ class Pointer(nn.Module):
                 projected = self.projection(hidden.to(dtype))
         queries, own, following, sentinel, by_match = projected.split([*[self.width] * 3, 1, self.matches], 2)
         past_keys, past_ids, before = state or (own[:, :0].detach(), ids[:, :0], torch.zeros_like(own[:, :1]))
-        keys = own + torch.cat([before, following[:, :-1]], 1)
-        all_keys = torch.cat([past_keys, keys.detach()], 1)
+        before = torch.cat([before, following[:, :-1]], 1)
         ids = torch.cat([past_ids, ids], 1)
-        window = Window(queries, sentinel.squeeze(2) + SENTINEL, keys, all_keys, ids, self.by_distance, by_match)
+        reach = None
+        if document_end is not None:
+            own_places = slice(past_ids.shape[1], None)
+            reach = document_positions(ids, document_end)[:, own_places]
+            before = before.masked_fill(ids[:, own_places, None] == document_end, 0)
+        keys = own + before
+        all_keys = torch.cat([past_keys, keys.detach()], 1)
+        window = Window(queries, sentinel.squeeze(2) + SENTINEL, keys, all_keys, ids, self.by_distance, by_match, reach)
         first = max(0, ids.shape[1] - (self.size - 1))
         return window, (all_keys[:, first:], ids[:, first:], following[:, -1:])

@@ -76,6 +76,7 @@ class _Inputs(NamedTuple):
     ids: np.ndarray
     by_distance: np.ndarray
     by_match: np.ndarray
+    reach: np.ndarray
     target: np.ndarray
     from_head: np.ndarray
 
@@ -137,7 +138,7 @@ def _block(b: int, start: int, stop: int, train: bool, inputs: _Inputs, outputs:
     for t in range(start, stop):
         row = scratch.scores[t - start, : last - first]
         end = past + t + 1 - first
-        begin = max(0, end - size) if inputs.target[b, t] >= 0 else end
+        begin = max(0, end - min(size, inputs.reach[b, t] + 1)) if inputs.target[b, t] >= 0 else end
         row[:begin], row[end:] = 0, 0
         if begin < end:
             _window(b, t, row[begin:end], inputs, outputs, scratch)
@@ -178,8 +179,10 @@ def _all_sequences(inputs: _Inputs, outputs: _Outputs, train: bool, threads: int
 
 def _run(window: Window, target: Tensor, from_head: Tensor, train: bool) -> list[Tensor]:
     """Runs the kernel, and returns its outputs in the order of `_Outputs`."""
-    queries, sentinel, _, keys, ids, by_distance, by_match = window
-    inputs = _Inputs(*map(jit.array, (queries, sentinel, keys, ids.int(), by_distance, by_match, target, from_head)))
+    queries, sentinel, _, keys, ids, by_distance, by_match, reach = window
+    reach = torch.full(target.shape, len(by_distance)) if reach is None else reach
+    given = queries, sentinel, keys, ids.int(), by_distance, by_match, reach, target, from_head
+    inputs = _Inputs(*map(jit.array, given))
     each = target.shape
     by_key = queries.shape
     by_place = (len(target), len(by_distance))
@@ -200,7 +203,7 @@ class _CopyLoss(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         queries, sentinel, keys, by_distance, by_match = (gradient * scale for gradient in ctx.gradients)
-        return None, None, queries, sentinel, keys, None, None, by_distance, by_match
+        return None, None, queries, sentinel, keys, None, None, by_distance, by_match, None
 
 
 def fused_log_prob(window: Window, target: Tensor, from_head: Tensor) -> Tensor:

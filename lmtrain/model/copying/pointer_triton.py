@@ -65,6 +65,7 @@ def attend(
     by_match: tl.tensor,
     target: tl.tensor,
     from_head: tl.tensor,
+    reach: tl.tensor,
     sums: tl.tensor,
     scale: tl.tensor,
     errors: tl.tensor,
@@ -78,6 +79,7 @@ def attend(
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     MATCHES: tl.constexpr,
+    HAS_REACH: tl.constexpr,
     IS_BACKWARD: tl.constexpr,
 ) -> None:
     """The forward pass leaves both log-sum-exps in `sums`, and the losses in `per_token`.
@@ -112,6 +114,9 @@ def attend(
         held = sequence * (past + steps) + place
         column, in_window = _band(step, place, steps, past, size)
         inside = in_window & is_held[None, :]
+        if HAS_REACH:
+            in_document = column - (size - 1) + tl.load(reach + token, exists, 0).to(tl.int32)[:, None]
+            inside &= in_document >= 0
         is_word = inside & (tl.load(ids + held, is_held, -1)[None, :] == word[:, None])
         scores = tl.load(by_distance + column, inside, 0.0)
         for offset in tl.range(0, WIDTH, _FEATURES, num_stages=1):  # loading ahead would take more registers
@@ -120,6 +125,8 @@ def attend(
             key = _vectors(keys, held, is_held, WIDTH, part, WIDTH)
             scores = tl.dot(query, tl.trans(key), scores, input_precision="ieee")
         matched = _matched(ids + sequence * (past + steps), past + steps, past + step, place, size, MATCHES)
+        if HAS_REACH:
+            matched = tl.minimum(matched, in_document)
         for length in tl.static_range(MATCHES):
             scores += tl.where(
                 matched > length, tl.load(by_match + token * MATCHES + length, exists, 0.0)[:, None], 0.0
@@ -182,7 +189,7 @@ def constants(width: int) -> dict[str, int]:
     return {"WIDTH": width, "PADDED": max(16, triton.next_power_of_2(width))}
 
 
-def _attend(given: list[Tensor], found: list[Tensor], is_backward: bool) -> None:
+def _attend(given: list[Tensor], found: list[Tensor], has_reach: bool, is_backward: bool) -> None:
     queries, _, keys, _, by_distance, by_match, target, *_ = given
     batch, steps = target.shape
     with torch.cuda.device_of(queries):
@@ -190,19 +197,21 @@ def _attend(given: list[Tensor], found: list[Tensor], is_backward: bool) -> None
             *(*given, *found, steps, keys.shape[1] - steps, len(by_distance), queries.stride(0)),
             **constants(queries.shape[1]),
             MATCHES=by_match.shape[2],
+            HAS_REACH=has_reach,
             IS_BACKWARD=is_backward,
         )
 
 
 class _CopyLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, _: Tensor, own_keys: Tensor, queries: Tensor, *others: Tensor) -> Tensor:
+    def forward(ctx: Any, _: Tensor, own_keys: Tensor, has_reach: bool, queries: Tensor, *others: Tensor) -> Tensor:
         """The first two arguments, the head's losses and this batch's keys, are passed only to receive gradients."""
         batch, steps = own_keys.shape[:2]
         sums = queries.new_empty(2, batch, steps)
         losses = queries.new_empty(batch, steps)
         given = [queries.flatten(0, 1), *(tensor.contiguous() for tensor in others), sums]
-        _attend(given, [losses] * 5, is_backward=False)
+        _attend(given, [losses] * 5, has_reach, is_backward=False)
+        ctx.has_reach = has_reach
         ctx.save_for_backward(*given)
         return losses.sum()
 
@@ -218,15 +227,17 @@ class _CopyLoss(torch.autograd.Function):
         per_token = queries.new_empty(2, batch, steps)
         grad_queries, grad_keys = (queries.new_empty(batch, steps, width) for _ in range(2))
         grad_match = torch.empty_like(by_match)
-        _attend(given, [scale, errors, grad_queries, grad_match, per_token], is_backward=True)
+        _attend(given, [scale, errors, grad_queries, grad_match, per_token], ctx.has_reach, is_backward=True)
         with torch.cuda.device_of(queries):
             sum_keys[triton.cdiv(steps, _TILE.value), batch](
                 queries, errors, grad_keys, steps, size, queries.stride(0), **constants(width)
             )
-        return per_token[1], grad_keys, grad_queries, per_token[0], None, None, errors.sum(0), grad_match, None, None
+        of_window = grad_queries, per_token[0], None, None, errors.sum(0), grad_match
+        return per_token[1], grad_keys, None, *of_window, None, None, None
 
 
 def copy_loss(window: Window, target: Tensor, losses: Tensor, from_head: Tensor) -> Tensor:
     """The summed loss. The head's `losses` get its share of each target's probability as their gradient."""
-    queries, sentinel, keys, all_keys, ids, by_distance, by_match = window
-    return _CopyLoss.apply(losses, keys, queries, sentinel, all_keys, ids, by_distance, by_match, target, from_head)
+    queries, sentinel, keys, all_keys, ids, by_distance, by_match, reach = window
+    given = queries, sentinel, all_keys, ids, by_distance, by_match, target, from_head
+    return _CopyLoss.apply(losses, keys, reach is not None, *given, target if reach is None else reach)

@@ -31,6 +31,7 @@ class Blueprint:
     files: dict[str, str]
     has_bias: bool
     caches: bool = True  # whether it has a plain key-value cache. If not, each step reads the window again
+    separates_documents: bool = False  # whether `position_ids` that restart keep packed documents apart
     start: StartToken | None = None  # None if <eos> also starts a row
 
     def to_tensor(self) -> Tensor:
@@ -114,6 +115,13 @@ class HfEncoder(Windowed):
                 encoder.blueprint.caches = agrees(encoder.encode_after(embedded[:, 3:], cache)[0], slice(3, None))
             except Exception:  # models with other kinds of cache raise all sorts of errors
                 encoder.blueprint.caches = False
+            try:
+                before = embedded[:, -2:]
+                positions = torch.cat([torch.arange(part.shape[1], device=ids.device) for part in (before, embedded)])
+                packed = encoder.encode_documents(torch.cat([before, embedded], 1), positions[None])
+                encoder.blueprint.separates_documents = agrees(packed[:, before.shape[1] :], slice(None))
+            except (TypeError, ValueError):  # it takes no positions
+                encoder.blueprint.separates_documents = False
         return encoder
 
     @classmethod
@@ -130,6 +138,10 @@ class HfEncoder(Windowed):
         blueprint = Blueprint.from_tensor(stored)
         return cls(options, seq_len, loading.uninitialised_model(loading.stored_config(blueprint.config)), blueprint)
 
+    @property
+    def separates_documents(self) -> bool:  # type: ignore[override]
+        return self.blueprint.separates_documents
+
     def get_extra_state(self) -> Tensor:
         return self.blueprint.to_tensor()
 
@@ -141,6 +153,10 @@ class HfEncoder(Windowed):
 
     def encode(self, x: Tensor) -> Tensor:
         return self._run(x, use_cache=False)
+
+    def encode_documents(self, x: Tensor, positions: Tensor) -> Tensor:
+        """Without a cache or a mask, `transformers` takes each restart of the positions for a new sequence."""
+        return self._run(x, use_cache=False, position_ids=positions)
 
     def encode_after(self, x: Tensor, cache: State) -> tuple[Tensor, State]:
         if not self.blueprint.caches:

@@ -57,7 +57,8 @@ def write_onnx(checkpoint: Checkpoint, folder: Path, *, int8: bool = False) -> N
         }
         facts["has_tree"] = tree is not None
         facts["text"] = _reading(vocabulary) | {
-            "spans_lines": checkpoint.config.data.mode != "sentences",
+            "spans_lines": checkpoint.config.data.scoring_mode == "continuous",
+            "documents": bool(checkpoint.config.data.documents),
             "keeps_newlines": keeps_newlines(vocabulary, checkpoint.config),
         }
         texts = {

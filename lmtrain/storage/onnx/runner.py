@@ -55,7 +55,7 @@ class Runner:
         total = 0.0
         for index in ids:
             total += float(self.candidates(state, [[index]])[0, 0])
-            state = self.advance(state, [index])
+            state = self.after(state, index)
         return total + float(self.candidates(state, [[self.facts["eos"]]])[0, 0])
 
     def predict(
@@ -99,6 +99,9 @@ class Runner:
         return self._copying(state).mixed(self._tree.log_probs(lambda rows: self._head_of(state, rows=rows)))
 
     def after(self, state: Arrays, token: int) -> Arrays:
+        """A model of documents starts afresh at each `<eos>`."""
+        if token == self.facts["eos"] and self.facts["text"].get("documents"):
+            return self.start()
         return self.advance(state, [token])
 
     def _read(self, text: str) -> Arrays:

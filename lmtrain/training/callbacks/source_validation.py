@@ -18,7 +18,8 @@ class SourceValidation(Callback):
         run = pl_module.run
         if run.progress.step or run.progress.scores:
             return
-        evaluation = evaluate(pl_module.model, pl_module.data.prepared.valid, run.config.data.mode, seen=pl_module.seen)
+        mode = run.config.data.scoring_mode
+        evaluation = evaluate(pl_module.model, pl_module.data.prepared.valid, mode, seen=pl_module.seen)
         scores = evaluation.metrics("val")
         run.progress.record_validation(evaluation.nll, scores)
         self._folder.consider(evaluation.nll, step=0)

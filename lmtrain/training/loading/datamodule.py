@@ -30,7 +30,7 @@ from lmtrain.runtime.files import digest
 from lmtrain.stats.corpus import Corpus
 from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.training.loading.loader import CachedLoader, EvaluationLoader, StreamLoader
-from lmtrain.training.loading.text import continued_text, new_text, require_unseen, stored_text
+from lmtrain.training.loading.text import continued_text, new_text, require_unseen, stored_text, with_documents_decided
 
 _MOST_UNWINDOWED = 4096  # tokens in a row, for an encoder without a window. One rank holds the whole row
 _COUNTED_ROWS = 1 << 20
@@ -52,6 +52,9 @@ class TextDataModule(LightningDataModule):
         """Reads the config's text as the checkpoint's run would, in order to evaluate that checkpoint."""
         if not self.prepared.was_read_like(saved.vocabulary):
             self._use(self._config, stored_text(self._config, saved), saved)
+        if self.documents != bool(saved.config.data.documents):
+            data = replace(self._data, documents=not self.documents)
+            self._use(replace(self._config, data=data), self.prepared, saved)
         if saved.vocabulary.words != self.prepared.vocabulary.words:
             raise InputError(f"{saved.path} has another vocabulary than the data: set vocab.file to its vocab.json")
 
@@ -60,7 +63,7 @@ class TextDataModule(LightningDataModule):
         self._data = config.data
         self._prepared = prepared
         self._stored_origin = saved.run.origin if saved else None
-        for name in ("origin", "order", "stream", "corpus", "fingerprint"):
+        for name in ("documents", "origin", "order", "stream", "corpus", "fingerprint"):
             vars(self).pop(name, None)
 
     @property
@@ -68,6 +71,11 @@ class TextDataModule(LightningDataModule):
         if self._prepared is None:
             self._prepared = new_text(self._config)
         return self._prepared
+
+    @cached_property
+    def documents(self) -> bool:
+        """`data.documents`, which a config for a user's Trainer may have left to the text."""
+        return bool(with_documents_decided(self._config, self.prepared).data.documents)
 
     @cached_property
     def origin(self) -> Origin:
@@ -115,13 +123,15 @@ class TextDataModule(LightningDataModule):
         prepared = self.prepared
         vocabulary = self.prepared.vocabulary
         has_inner_eos = vocabulary.counts[vocabulary.eos] > len(prepared.train.row_ends)
+        is_packed = self._data.mode == "continuous"
         return Corpus(
             vocabulary.training_counts,
             prepared.train.tokens,
             words=vocabulary.words,
             seed=self._config.run.seed,
             eos=vocabulary.eos,
-            eos_separates_rows=self._data.mode == "continuous" and not has_inner_eos,
+            eos_separates_rows=is_packed and (self.documents or not has_inner_eos),
+            document_end=vocabulary.eos if self.documents else None,
             cache=prepared.folder,
             report=say,
             first_counts=vocabulary.first_counts,
@@ -144,8 +154,9 @@ class TextDataModule(LightningDataModule):
         held_out = ", held out from the training text" if data.held_out else ""
         unit = data.vocabulary.splitting.split if data.vocabulary.splitting.split == "characters" else "words"
         unit = "pieces" if data.vocabulary.tokenizer_json else unit
+        documents = f" in {len(data.train.row_ends):,} documents" if self.documents else ""
         return (
-            f"{len(data.vocabulary):,} {unit}, {sample}{len(data.train):,} training tokens, "
+            f"{len(data.vocabulary):,} {unit}, {sample}{len(data.train):,} training tokens{documents}, "
             f"{len(data.valid):,} validation tokens{held_out}"
         )
 
@@ -160,11 +171,15 @@ class TextDataModule(LightningDataModule):
             partial(epoch_id_map, self.prepared.vocabulary, self._config.run.seed),
             module.model.context_size,
             module.model.encoder.lookahead_tokens,
+            module.model.document_end,
             module.config.trainer.microbatch_size,
             trainer.strategy.root_device,
         )
         self._close()
         self._report_cut_rows()
+        encoder = module.model.encoder
+        if self.documents and encoder.window and not encoder.separates_documents:
+            say("warning: this encoder attends across documents in training. data.mode=sentences keeps them apart")
         if self.stream is None:
             self._loader = CachedLoader(self.prepared.train, self.order, *reading)
         elif len(set(ranks.gather_objects(digest(asdict(self.prepared.origin))))) > 1:
@@ -217,7 +232,8 @@ class TextDataModule(LightningDataModule):
         trainer: Any = self.trainer
         segments = Segments.of(trainer.lightning_module.model)
         rows = BATCH_SIZE * ranks.place().world
-        return EvaluationLoader(text, partial(span_batches, text, self._data.mode, rows, segments))
+        mode = replace(self._data, documents=self.documents).scoring_mode
+        return EvaluationLoader(text, partial(span_batches, text, mode, rows, segments))
 
 
 def longest_row(data: DataConfig, encoder: Component) -> int:

@@ -16,6 +16,7 @@ from lmtrain.data.cache.token_files import Text
 from lmtrain.data.seen.text_record import TextRecord
 from lmtrain.data.stream import Position, Stream, WeightedStream
 from lmtrain.runtime import ranks
+from lmtrain.stats.sequences import within_document
 from lmtrain.storage.progress import Progress
 
 PlannedBatches = Generator[tuple[Text, PlannedBatch, Position | None, TextRecord | None], None, None]
@@ -44,6 +45,7 @@ class _TrainingLoader:
         epoch_id_map: Callable[[int], np.ndarray | None],
         history: int,
         lookahead: int,
+        document_end: int | None,
         microbatch_size: int | None,
         device: torch.device,
     ) -> None:
@@ -52,6 +54,7 @@ class _TrainingLoader:
         self._ids_in_pass = epoch_id_map
         self._history = history
         self._lookahead = lookahead
+        self._document_end = document_end
         self._microbatch_size = microbatch_size
         self._device = device
         self._running: Generator[TrainingBatch, None, None] | None = None
@@ -72,7 +75,10 @@ class _TrainingLoader:
         count = -(-len(spans.feed) // (place.world * self._microbatch_size)) if self._microbatch_size else 1
         own = spans.share(place)
         parts = (own.share(ranks.Place(index, count)) for index in range(count))
-        return [gather(text, part, spans.length(), self._history, self._lookahead, shift, id_map) for part in parts]
+        batches = [gather(text, part, spans.length(), self._history, self._lookahead, shift, id_map) for part in parts]
+        if (eos := self._document_end) is None:
+            return batches
+        return [batch._replace(context=within_document(batch.context, eos, padding=eos)) for batch in batches]
 
     # The position is saved with the module, because Lightning may have fetched a batch that isn't trained yet.
     # These two methods tell Lightning that the loader does resume.

@@ -5,19 +5,26 @@ from dataclasses import replace
 
 import numpy as np
 
-from lmtrain.config.data import DataConfig, VocabConfig
+from lmtrain.config.data import BUILTIN_DATASET, DataConfig, VocabConfig
 from lmtrain.config.recipe import TextSize
 from lmtrain.config.schema import LOCATION_KEYS, Config
 from lmtrain.config.stored import describe_changes, differing_keys
 from lmtrain.data.batches import amounts_per_epoch
 from lmtrain.data.cache.numbering import can_keep_vocabulary
 from lmtrain.data.cache.prepared import Prepared, can_check_vocabulary_file, extended_vocabulary, prepare
+from lmtrain.data.files.formats import named_format
 from lmtrain.data.seen.share import Record, seen_by
 from lmtrain.data.vocabulary.choosing import given_vocabulary
 from lmtrain.encoders.base import ENCODERS
 from lmtrain.runtime.errors import InputError
+from lmtrain.runtime.files import matching_files
 from lmtrain.storage.checkpoint import Checkpoint
 from lmtrain.storage.folders import open_model
+
+_SAMPLED_ROWS = 1 << 20
+_RARE = 0.05  # a share of the rows
+_BLANK_TOKENS = 2  # a space and <eos>
+_SENTENCE_BYTES = 200  # more than the mean of a corpus of sentences
 
 
 def open_initial_model(config: Config) -> Checkpoint | None:
@@ -86,6 +93,32 @@ def require_unseen(records: list[Record], rows: list[str], name: str, data: Data
             f"{seen.share:.0%} of {name} is also in {learned}, so its perplexity would be too low. "
             f"Name unseen text, or take the copies out of training. To accept it, raise data.max_seen"
         )
+
+
+def with_documents_decided(config: Config, prepared: Prepared) -> Config:
+    if config.data.documents is not None:
+        return config
+    return replace(config, data=replace(config.data, documents=_are_documents(config, prepared)))
+
+
+def _are_documents(config: Config, prepared: Prepared) -> bool:
+    """The rows of a table or a dataset are documents, unless they look like the lines of a running text."""
+    data = config.data
+    formats = {data.format or named_format(path) for pattern in data.train for path in matching_files(pattern)}
+    if data.mode != "continuous" or data.dataset == BUILTIN_DATASET or formats & {"text", None}:
+        return False
+    train = prepared.train
+    rows = len(train.row_ends)
+    if prepared.vocabulary.counts[train.eos] > (1 + _RARE) * rows:  # <eos> also ends the turns of a chat
+        return False
+    excerpt = prepared.valid.excerpt
+    if sum("\n" in row.strip() for row in excerpt) > _RARE * len(excerpt):
+        return True
+    if (np.diff(train.row_ends[:_SAMPLED_ROWS], prepend=0) <= _BLANK_TOKENS).mean() > _RARE:
+        return False
+    is_fine_tuning = getattr(config.encoder_options, "pretrained", False)  # its rows are examples, however short
+    assert train.size is not None
+    return is_fine_tuning or train.size.bytes > _SENTENCE_BYTES * rows
 
 
 def measured(prepared: Prepared, data: DataConfig) -> TextSize:

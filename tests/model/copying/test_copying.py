@@ -10,6 +10,7 @@ import lmtrain
 from lmtrain.heads import head_names
 from lmtrain.model.copying.pointer import Window, log_attention, reference_loss
 from lmtrain.model.copying.pointer_cpu import fused_loss
+from lmtrain.stats.sequences import document_positions
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4, "check_dtype": False}
 
@@ -47,14 +48,30 @@ def test_a_place_gains_for_each_word_before_it_that_is_among_the_latest():
 
 
 @pytest.mark.parametrize(("steps", "past", "size"), [(1, 0, 1), (5, 0, 20), (7, 19, 20), (150, 3, 10), (130, 99, 100)])
-@pytest.mark.parametrize("threads", [1, 2])
-def test_kernel_matches_the_reference_in_values_and_gradients(steps, past, size, threads):
+@pytest.mark.parametrize(("threads", "has_documents"), [(1, False), (2, False), (2, True)])
+def test_kernel_matches_the_reference_in_values_and_gradients(steps, past, size, threads, has_documents):
     torch.set_num_threads(threads)
     (window, leaves), target = random_window(steps, past, size), torch.randint(6, (3, steps))
+    if has_documents:
+        window = window._replace(reach=document_positions(window.ids, eos=2)[:, past:])
     target[1, steps // 2 :], from_head, found = -100, -10 * torch.rand(3, steps), []
     for loss in (fused_loss, reference_loss):
         total, shares = loss(window, target, from_head)
         found.append([total, shares, *torch.autograd.grad(0.3 * total, leaves, materialize_grads=True)])
+    torch.testing.assert_close(*found, **CLOSE)
+
+
+def test_triton_matches_the_reference_among_short_documents(device):
+    pytest.importorskip("triton")
+    from lmtrain.model.copying.pointer_triton import copy_loss
+
+    window, leaves = random_window(20, 9, 10)
+    window = window._replace(reach=document_positions(window.ids, eos=2)[:, 9:])
+    window = Window(*(part.to(device) for part in window))
+    target = torch.randint(4, (3, 20), device=device)
+    from_head = -10 * torch.rand(3, 20, device=device)
+    totals = copy_loss(window, target, from_head, from_head), reference_loss(window, target, from_head)[0]
+    found = [[total, *torch.autograd.grad(total, leaves, retain_graph=True)] for total in totals]
     torch.testing.assert_close(*found, **CLOSE)
 
 
