@@ -49,6 +49,7 @@ class MaxentTable(nn.Module):
             "betas": (0.0, optim.beta2),
             "weight_decay": optim.maxent_decay,
             "eps": _ADAM_EPS / step_tokens,
+            "rowwise": optim.rowwise,
         }
 
     def bases(self, history: Tensor, units: int) -> Tensor:

@@ -190,5 +190,5 @@ def test_gpus_shard_the_tables_that_would_cost_them_more_replicated():
     assert placement("data.batch_size=8", "encoder.projection=32") == (False, False)
     for overrides in (["trainer.devices=1"], ["trainer.precision=16-mixed"], ["head.name=softmax", "head.tie=true"]):
         assert placement("data.batch_size=1024", *overrides) == (False, False)
-    assert placement("data.batch_size=1024", on_gpus=False) == (False, False)
+    assert placement("data.batch_size=1024", "trainer.devices=2", on_gpus=False) == (False, False)
     assert placement() == (True, True)

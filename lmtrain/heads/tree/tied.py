@@ -15,7 +15,6 @@ from lmtrain.heads.tree.loss_reference import TreePaths
 from lmtrain.runtime import jit
 from lmtrain.runtime.limits import outside_graph
 from lmtrain.sparse.exchange import Exchange
-from lmtrain.sparse.gradients import sum_by
 from lmtrain.sparse.table import OutputTable, Table
 
 _ROW_STD = 0.05
@@ -47,21 +46,13 @@ class PathSums(nn.Module):
     @outside_graph
     def forward(self, ids: Tensor) -> Tensor:
         head = self._head[0]
-        is_dynamic = head.options.fused and jit.runs_compiled(self.gain) and not jit.runs_triton(self.gain)
-        sums = self._of_distinct_words if is_dynamic else self._of_padded_paths
-        return sums(ids.flatten()).view(*ids.shape, head.dim)
-
-    def _of_padded_paths(self, ids: Tensor) -> Tensor:
-        """The reference, in which no shape depends on the ids."""
-        rows, signs = self._head[0].paths.steps(ids)
-        return (self._lookup(rows) * signs[..., None]).sum(1) * self.gain
-
-    def _of_distinct_words(self, ids: Tensor) -> Tensor:
-        words, place = ids.unique(return_inverse=True)
-        rows, signs = self._head[0].paths.steps(words)
-        owner, step = signs.nonzero(as_tuple=True)
-        sums = sum_by(self._lookup(rows[owner, step]) * signs[owner, step, None], owner, len(words))
-        return (sums * self.gain).index_select(0, place)
+        rows, signs = head.paths.steps(ids.flatten())
+        is_compiled = head.options.fused and jit.runs_compiled(self.gain) and not jit.runs_triton(self.gain)
+        if is_compiled and not self.is_sharded:
+            sums = head.nodes.weighted_sums(rows, signs)
+        else:  # the reference, in which no shape depends on the ids
+            sums = (self._lookup(rows) * signs[..., None]).sum(1)
+        return (sums * self.gain).view(*ids.shape, head.dim)
 
     def _lookup(self, rows: Tensor) -> Tensor:
         nodes = self._head[0].nodes
