@@ -1,14 +1,17 @@
 """What the docs tell people to type is accepted, and their links lead somewhere."""
 
 import importlib.util
+import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
-from toy import ROOT, TINY, run_process
+from toy import ROOT, TINY, newest, run_process, toy_text
 
 from lmtrain.cli.dispatch import parse
 from lmtrain.cli.multirun.grid import read_trials
@@ -17,6 +20,7 @@ from lmtrain.config.schema import SECTIONS
 
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]
+PRETRAINING = ROOT / "docs/pretraining.md"  # its commands need the page's own config, and are run
 
 
 def blocks(text, language):
@@ -55,7 +59,7 @@ def test_named_keys_exist(page):
 
 def test_commands_parse_and_their_configs_load(monkeypatch):
     monkeypatch.chdir(ROOT)
-    scripts = [block for page in PAGES for block in blocks(page.read_text(), "sh")]
+    scripts = [block for page in PAGES if page != PRETRAINING for block in blocks(page.read_text(), "sh")]
     lines = "\n".join(scripts).replace("\\\n", "").splitlines()
     commands = [parse(shlex.split(line, comments=True)[1:]) for line in lines if line.startswith("lmtrain ")]
     configs = [configs_of(args) for args in commands if getattr(args, "config", None)]
@@ -91,6 +95,46 @@ def test_the_page_on_experiments_goes_from_one_command_to_a_table_and_a_figure(t
     for command in others:
         assert cli(*command, *(tiny if command[0] == "fit" else [])).out
     assert Path("heads.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_the_page_on_pretraining_goes_from_parquet_files_to_a_served_model(cli, monkeypatch):
+    """Each command runs as it is written, but with a tiny model, a hundredth of the steps, and nothing from the Hub."""
+    datasets = pytest.importorskip("datasets")
+    evaluator = pytest.importorskip("lm_eval.evaluator")
+    from tiny_hf import save_tiny
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", Path("datasets").absolute())
+    monkeypatch.setattr(evaluator, "add_env_info", lambda results: None)  # it takes seconds to list packages
+    page = PRETRAINING.read_text().replace("4000", "40").replace("4400", "44")
+    Path("mine.yaml").write_text(blocks(page, "yaml")[0])
+    save_tiny()
+    for folder in ("corpus", "tasks"):
+        Path(folder).mkdir()
+    for part in range(2):
+        rows = [toy_text(4, seed=100 * part + row) for row in range(100)]
+        pyarrow.parquet.write_table(pyarrow.table({"text": rows}), f"corpus/{part}.parquet")
+    Path("questions.jsonl").write_text(json.dumps({"question": "a0", "choices": ["b0", "e0"], "answer": 0}))
+    [task] = blocks((ROOT / "docs/evaluation.md").read_text(), "yaml")
+    names = re.search(r"--tasks (\S+)", page)[1].split(",")
+    for name in names:
+        Path(f"tasks/{name}.yaml").write_text(task.replace("my_task", name))
+    tiny = ["vocab.tokenizer=tiny", "data.batch_size=16", "data.seq_len=16", "encoder.dim=48", "encoder.layers=1"]
+    tiny += ["encoder.heads=4", "head.negatives=16", "optim.warmup_steps=5", f"trainer.max_tokens={16 * 16 * 60}"]
+
+    printed = ""
+    for line in "".join(blocks(page, "sh")).splitlines():
+        program, *command = shlex.split(line)
+        if program == "cp":
+            shutil.copytree(*command[1:], symlinks=True)
+        elif program == "lmtrain":
+            command += tiny if "--config" in command else ["--include-path", "tasks"] if "--tasks" in command else []
+            printed += cli(*command).out
+    assert all(text in printed for text in [" documents, ", "will export to transformers", "bits per byte", *names])
+    assert newest("runs/cooled").run.progress.step == 44
+    assert newest("runs/mine").run.progress.tokens >= 16 * 16 * 60
+    generated = []
+    exec(blocks(page, "python")[0], {"print": generated.extend})
+    assert generated[0]["generated_text"].startswith("The first thing")
 
 
 def test_python_examples_run():

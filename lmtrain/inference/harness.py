@@ -8,6 +8,7 @@ from contextlib import redirect_stdout
 from itertools import groupby
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import datasets
 from lm_eval import simple_evaluate
@@ -122,5 +123,6 @@ def find_tasks(names: Sequence[str], folder: str | None) -> TaskManager:
 
 def run_tasks(model: LM, names: Sequence[str], tasks: TaskManager, **options: Any) -> dict[str, Any]:
     """The harness's results. `options` are those of its `simple_evaluate`."""
-    with redirect_stdout(sys.stderr):  # it prints some of its progress
+    # It prints some of its progress. It also asks git for a commit, which prints "fatal" outside a repository.
+    with redirect_stdout(sys.stderr), patch("lm_eval.evaluator.get_git_commit_hash", lambda: None, create=True):
         return simple_evaluate(model, tasks=list(names), task_manager=tasks, **options)

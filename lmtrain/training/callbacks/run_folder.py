@@ -207,7 +207,7 @@ class RunFolder(Checkpoint):
     def _begin(self, module: LanguageModelModule) -> None:
         step = module.run.progress.step
         prepared = module.data.prepared
-        self._config = self._config_for(module.config)
+        self._config = self._config_for(module.run.config)
         later = [path for number, path in checkpoints_in(self.path).items() if number > step]
         if later and (latest := self.latest()) in later:
             raise InputError(f"{latest} is ahead of this run: pass ckpt_path=folder.latest(), or change run.dir")
