@@ -16,7 +16,7 @@ head:
 optim:
   lr: 4e-3
   embedding_lr_scale: 1.2
-  maxent_lr: 4e-3
+  maxent_lr: 2.5e-3
   weight_decay: 0.1
 trainer:
   max_epochs: 4

@@ -13,7 +13,7 @@ head:
 optim:
   lr: 7.5e-3
   embedding_lr_scale: 0.6
-  maxent_lr: 0.04
+  maxent_lr: 0.025
   hold: 0.4
 trainer:
   max_time: null

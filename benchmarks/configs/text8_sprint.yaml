@@ -15,7 +15,7 @@ head:
 optim:
   lr: 0.012
   embedding_lr_scale: 0.5
-  maxent_lr: 0.05
+  maxent_lr: 0.03
   hold: 0.4
 trainer:
   precision: auto

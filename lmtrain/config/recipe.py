@@ -41,17 +41,20 @@ class _Sizes(NamedTuple):
 
 
 _BY_BYTES = {
-    1e3: _Sizes(32, 1, 16, 12, 0.8, 7, 0.03, 2e5, 5e-4, 64, 1024, 8),
-    1e4: _Sizes(64, 8, 32, 10, 0.8, 7, 0.03, 1e6, 5e-4, 64, 1024, 8),
-    2e5: _Sizes(96, 24, 32, 6, 0.8, 5, 0.04, 4e6, 1e-3, 64, 512, 5),
-    5e6: _Sizes(160, 64, 32, 3, 0.92, 5, 0.06, 3e7, 1e-3, 128, 512, 5),
-    7e7: _Sizes(256, 128, 32, 1, 1, 3, 0.04, 1e8, 3e-3, 128, 1024, 3),
-    1e9: _Sizes(384, 128, 32, 1, 1, 3, 0.04, 2.7e8, 3e-3, 128, 1024, 3),
+    1e3: _Sizes(32, 1, 16, 12, 0.8, 7, 0.018, 2e5, 5e-4, 64, 1024, 8),
+    1e4: _Sizes(64, 8, 32, 10, 0.8, 7, 0.018, 1e6, 5e-4, 64, 1024, 8),
+    2e5: _Sizes(96, 24, 32, 6, 0.8, 5, 0.024, 3.5e6, 1e-3, 64, 768, 5),
+    5e6: _Sizes(160, 64, 32, 3.7, 0.89, 5, 0.024, 1.8e7, 1e-3, 128, 2048, 5),
+    7e7: _Sizes(256, 128, 32, 1, 1, 3, 0.025, 1e8, 3e-3, 128, 2048, 3),
+    1e9: _Sizes(384, 128, 32, 1, 1, 3, 0.025, 2.7e8, 3e-3, 128, 2048, 3),
 }
 _WINDOW_STEP = 256
 _LEAST_BF16_WIDTH = 128  # below this, a CPU gains too little from bf16
 _MOST_BYTES_PER_TOKEN = 6  # as in prose. Long ids and padding give a model no more to learn
 _TOKENS_PER_NGRAM_ROW = 16
+_TIED_TOKENS_PER_NGRAM_ROW = 64
+_FEWEST_TIED_WORDS = 16_000  # with fewer, each word is seen often enough to learn two rows
+_MOST_BYTES_FOR_ONE_CHECKPOINT = 1e8  # such a run takes minutes, so a spare checkpoint isn't worth its room
 _FEWEST_NGRAM_ROWS = 1000
 _MOST_NGRAM_WEIGHTS = 1 << 28
 _MOST_WORDS = 500_000
@@ -92,7 +95,10 @@ def recipe_for(config: Config, given: Layer, text: TextSize, hardware: Hardware)
     steps = epochs * text.tokens / tokens_per_step if epochs and text.is_whole else max_steps or math.inf
 
     most_hashed = _HASHED_TABLE_SHARE * hardware.memory / _BYTES_PER_WEIGHT
-    ngram_rows = min(text.tokens / _TOKENS_PER_NGRAM_ROW, min(_MOST_NGRAM_WEIGHTS, most_hashed) / dim)
+    # Tying pays where many words are rare and the text is read several times. An earlier model keeps its own design.
+    suits_tying = text.vocabulary >= _FEWEST_TIED_WORDS and round(sizes.passes) > 1 and not config.run.init_from
+    tokens_per_row = _TIED_TOKENS_PER_NGRAM_ROW if suits_tying else _TOKENS_PER_NGRAM_ROW
+    ngram_rows = min(text.tokens / tokens_per_row, min(_MOST_NGRAM_WEIGHTS, most_hashed) / dim)
     is_two_sided = getattr(config.encoder_options, "two_sided", False)  # copying would show it its target
     adapting_scale = min(1, math.sqrt(text.tokens / _FULL_RATE_TOKENS)) if config.run.init_from else 1
     rate = min(0.012, 0.1 / math.sqrt(dim)) / (3 if has_window else 1)
@@ -128,8 +134,15 @@ def recipe_for(config: Config, given: Layer, text: TextSize, hardware: Hardware)
             "precision": "auto" if hardware.is_gpu or dim >= _LEAST_BF16_WIDTH else "32-true",
         },
     }
+    if text.is_whole and text.bytes <= _MOST_BYTES_FOR_ONE_CHECKPOINT:
+        recipe["checkpoint"] = {"keep": 1}
+    if suits_tying:  # a class's row is then part of each embedding, and a skip would favour repeating the word
+        recipe["input"]["classes"] = 0
+        recipe["encoder"]["skip"] = False
+        recipe["head"]["tie"] = config.head.name == "hsm" and config.input.name in ("table", "features")
+        recipe["optim"]["head_lr_scale"] = 2.0
     for section in COMPONENTS:
-        known = {spec.name for spec in fields(getattr(config, f"{section}_options"))} | set(COPYING_KEYS)
+        known = {spec.name for spec in fields(getattr(config, f"{section}_options"))} | {"tie", *COPYING_KEYS}
         recipe[section] = {key: value for key, value in recipe[section].items() if key in known}
     if "tree" not in recipe["head"]:  # a head that scores many words for a token would spend most of its time on these
         recipe["head"] = {key: value for key, value in recipe["head"].items() if not key.startswith("maxent")}

@@ -33,7 +33,7 @@ def export_obstacle(architecture: Architecture) -> str | None:
         obstacles[f"input.name={input_.name}"] = "table"
     if not _head_fits(head.name, is_hf):
         fitting = [name for name in HEADS.names() if HEADS.is_built_in(name) and _head_fits(name, is_hf)]
-        obstacles[f"head.name={head.name}"] = ", ".join(fitting)
+        obstacles[f"head.name={head.name}"] = f"one of {', '.join(fitting)}"
     if architecture.copy_window:
         obstacles[f"head.copy_window={architecture.copy_window}"] = "0"
     if order := getattr(head.options, "maxent_order", 0):
@@ -41,8 +41,8 @@ def export_obstacle(architecture: Architecture) -> str | None:
     if not obstacles:
         return None
     first, fits = next(iter(obstacles.items()))
-    others = f". Nor has {' or '.join(list(obstacles)[1:])}" if len(obstacles) > 1 else ""
-    return f"{first} has no form there, unlike {fits}{others}"
+    others = f". Also in the way: {', '.join(list(obstacles)[1:])}" if len(obstacles) > 1 else ""
+    return f"{first} prevents it (it must be {fits}){others}"
 
 
 def _head_fits(name: str, is_hf: bool) -> bool:

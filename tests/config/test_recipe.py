@@ -51,11 +51,21 @@ def test_adapting_with_old_text_mixed_in_takes_a_lower_rate():
     assert mixed["optim.lr"] == alone["optim.lr"] / 2
 
 
-def test_another_head_changes_only_the_head():
+@pytest.mark.parametrize("vocabulary", [1000, 30_000])
+def test_another_head_changes_only_the_head(vocabulary):
     def others(name):
-        return {k: v for k, v in chosen(10**6, f"head.name={name}").items() if not k.startswith("head.")}
+        keys = chosen(10**6, f"head.name={name}", vocabulary=vocabulary)
+        return {key: value for key, value in keys.items() if not key.startswith("head.")}
 
     assert all(others(name) == others("hsm") for name in HEADS.names())
+
+
+def test_the_tree_is_tied_for_many_words_that_are_read_several_times():
+    assert chosen(10**7, vocabulary=30_000)["head.tie"]
+    assert not chosen(10**7, vocabulary=3000)["head.tie"]
+    assert not chosen(10**8, vocabulary=30_000)["head.tie"]
+    for key in ("head.tie=false", "head.name=hybrid", "input.name=adaptive"):
+        assert not chosen(10**7, key, vocabulary=30_000)["head.tie"]
 
 
 def test_the_users_keys_win_and_the_rest_follow_them():

@@ -54,7 +54,7 @@ def test_an_export_is_a_stock_qwen3_with_the_same_scores(fit, cli, keys):
 def test_the_dry_run_fit_and_export_name_the_key_that_prevents_it(fit, cli, key):
     keys = [*TRANSFORMER, "head.name=softmax", "trainer.max_steps=1", key]
     obstacle = fit(*keys, "--dry-run", "--json").json["export_obstacle"]
-    assert obstacle.startswith(key) and "Nor" not in obstacle
+    assert obstacle.startswith(key) and "Also" not in obstacle
     assert f"won't export to transformers: {obstacle}" in fit(*keys).err
     assert obstacle in cli("export", "run", "--format", "transformers", "--out", "served", status=2).err
     assert not Path("served").exists()
