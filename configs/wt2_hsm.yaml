@@ -14,9 +14,9 @@ encoder:
   name: lstm
   dim: 640
   projection: 256
-  dropout: 0.33
+  dropout: 0.36
   locked_dropout: true
-  weight_drop: 0.25
+  weight_drop: 0.3
   word_dropout: 0.08
 head:
   name: hsm
@@ -42,4 +42,4 @@ optim:
   hold: 0.2
 trainer:
   precision: auto
-  max_epochs: 20
+  max_epochs: 24
