@@ -14,9 +14,9 @@ encoder:
   name: lstm
   dim: 640
   projection: 256
-  dropout: 0.36
+  dropout: 0.34
   locked_dropout: true
-  weight_drop: 0.3
+  weight_drop: 0.27
   word_dropout: 0.08
 head:
   name: hsm
@@ -42,4 +42,5 @@ optim:
   hold: 0.2
 trainer:
   precision: auto
-  max_epochs: 24
+  max_epochs: 21
+  max_time: 3480
