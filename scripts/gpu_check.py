@@ -46,7 +46,7 @@ SMALL = Size(
     batch_tokens=32,
     seconds=0,
     steps=4,
-    overrides="encoder.dim=16 encoder.projection=8 input.ngram_rows=999 head.copy_window=8 data.batch_size=4",
+    overrides="encoder.dim=16 encoder.projection=8 head.copy_window=8 data.batch_size=4",
 )
 
 

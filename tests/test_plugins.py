@@ -137,8 +137,8 @@ def test_outside_components_resume_evaluate_decode_and_export(plugged, fit, cli,
     assert "(uncalibrated)" in Path("model/README.md").read_text()
     for model in ("run", "model"):
         assert cli("eval", model, "--data", "valid.txt", "--json").json["ppl"] == metrics("run", "val/ppl")[30]
-    for form in ("onnx", "transformers"):
-        assert "has no" in cli("export", "run", "--format", form, "--out", form, status=2).err
+    for form, reason in (("onnx", "has no"), ("transformers", "encoder.name=last_words prevents it")):
+        assert reason in cli("export", "run", "--format", form, "--out", form, status=2).err
 
     model, words = lmtrain.load("model"), ["a0", "b1", "c0", "a0"]
     state, total = model.start(), 0

@@ -36,7 +36,7 @@ RUNS = {
     "wt103_hsm": ("wt103_hsm", "gcide", _NARROW),
     "wt103_distributed": ("wt103_distributed", "gcide", [*_NARROW, "head.negatives=1024"]),
     "default": ("text", "wikitext", []),
-    "transformer": ("wt103_hsm", "gcide", [*_TRANSFORMER, "data.batch_size=32", "input.name=table"]),
+    "transformer": ("wt103_hsm", "gcide", [*_TRANSFORMER, "data.batch_size=32"]),
 }
 
 

@@ -8,7 +8,7 @@ import math
 from dataclasses import fields
 from typing import NamedTuple
 
-from lmtrain.config.schema import COMPONENTS, COPYING_KEYS, Config, Layer
+from lmtrain.config.schema import COMPONENTS, COPYING_KEYS, TYING_HEADS, Config, Layer
 
 
 class TextSize(NamedTuple):
@@ -139,7 +139,7 @@ def recipe_for(config: Config, given: Layer, text: TextSize, hardware: Hardware)
     if suits_tying:  # a class's row is then part of each embedding, and a skip would favour repeating the word
         recipe["input"]["classes"] = 0
         recipe["encoder"]["skip"] = False
-        recipe["head"]["tie"] = config.head.name == "hsm" and config.input.name in ("table", "features")
+        recipe["head"]["tie"] = config.head.name in TYING_HEADS and config.input.name in ("table", "features")
         recipe["optim"]["head_lr_scale"] = 2.0
     for section in COMPONENTS:
         known = {spec.name for spec in fields(getattr(config, f"{section}_options"))} | {"tie", *COPYING_KEYS}

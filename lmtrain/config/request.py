@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lmtrain.config.data import SPLITS
 from lmtrain.config.resolving import interpolated
-from lmtrain.config.schema import COMPONENTS, COPYING_KEYS, SECTIONS, Config, Layer, flatten, option_names
+from lmtrain.config.schema import COMPONENTS, COPYING_KEYS, SECTIONS, TYING_HEADS, Config, Layer, flatten, option_names
 from lmtrain.config.yaml_files import is_builtin, read_files, read_overrides
 
 NO_BUILT_IN = "none"
@@ -71,9 +71,12 @@ def merged(layers: Iterable[Layer]) -> Layer:
 
 def _options_kept_for(name: str, section: str, current: dict[str, object]) -> dict[str, object]:
     default = SECTIONS[section]().name
-    if name == current.get("name", default):
+    earlier = current.get("name", default)
+    if name == earlier:
         return current
     kept = set(COPYING_KEYS)
+    if name in TYING_HEADS and earlier in TYING_HEADS:
+        kept.add("tie")
     if current and "name" not in current:  # options that the default component lacks were never meant for it
         kept |= option_names(section, name) - option_names(section, default)
     return {key: value for key, value in current.items() if key in kept}

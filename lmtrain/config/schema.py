@@ -19,6 +19,8 @@ _DURATION = re.compile(r"(\d{1,6}:){0,3}\d{1,9}(\.\d+)?")
 COMPONENTS = {"input": INPUTS, "encoder": ENCODERS, "head": HEADS}
 #: Keys of the `head` section that suit any head, and so are kept when `head.name` changes.
 COPYING_KEYS = ("copy_window", "copy_matches")
+#: These heads tie with the same inputs, so `head.tie` is kept when one of them replaces another.
+TYING_HEADS = ("hsm", "softmax", "importance", "distributed_importance", "nce", "negative_sampling", "ranking")
 OPTIMIZERS = ("adam", "muon", "sgd")
 DECAYS = ("none", "linear", "cosine", "inverse_sqrt")
 PRECISIONS = ("auto", "32", "32-true", "bf16", "bf16-mixed", "16", "16-mixed")
@@ -186,7 +188,7 @@ class EncoderChoice(Options):
 @dataclass
 class HeadChoice(Options):
     name: str = option("hsm", "the head; changing it drops the old one's options")
-    tie: bool = option(False, "share the input embeddings, in heads with a row for each word")
+    tie: bool = option(False, "let the input and the head share their rows")
     copy_window: int = option(0, "how many earlier tokens can be copied; 0 for none", least=0, below=8193)
     copy_matches: int = option(0, "favour copying what followed the last 1 to N tokens before", least=0, below=9)
 

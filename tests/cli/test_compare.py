@@ -46,7 +46,8 @@ def test_compare_warns_when_perplexities_mean_different_things(fit, cli):
 
 def test_compare_makes_one_row_of_seeds_for_a_paper(fit, cli):
     Path("test.txt").write_text("a0 b1 c0\n")
-    keys, seeds = ["data.test=test.txt", "trainer.val_every_steps=5"], ["[a]_50%&#", "b", "c"]
+    keys = ["data.test=test.txt", "trainer.val_every_steps=5", "head.tree=huffman"]
+    seeds = ["[a]_50%&#", "b", "c"]
     for seed, name in enumerate(seeds):
         fit(*keys, "trainer.max_steps=20", f"run.seed={seed}", f"run.dir={name}")
     fit(*keys, "trainer.max_steps=20", "encoder.dim=8", "run.dir=\\input{x}--~^")

@@ -49,6 +49,12 @@ def test_changing_a_component_or_the_source_drops_the_old_settings():
     assert load_config("wt103_hsm", ["encoder.name=lstm"]).encoder_options.dim == 1024
 
 
+def test_an_ablation_of_heads_stays_tied_wherever_it_can():
+    assert load_config("wt2_hsm", ["head.name=importance"]).head.tie
+    assert not load_config("wt2_hsm", ["head.name=adaptive"]).head.tie
+    assert not load_config("wt103_adaptive_inputs", ["head.name=hsm"]).head.tie
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [

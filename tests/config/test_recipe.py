@@ -62,6 +62,7 @@ def test_another_head_changes_only_the_head(vocabulary):
 
 def test_the_tree_is_tied_for_many_words_that_are_read_several_times():
     assert chosen(10**7, vocabulary=30_000)["head.tie"]
+    assert chosen(10**7, "head.name=importance", vocabulary=30_000)["head.tie"]
     assert not chosen(10**7, vocabulary=3000)["head.tie"]
     assert not chosen(10**8, vocabulary=30_000)["head.tie"]
     for key in ("head.tie=false", "head.name=hybrid", "input.name=adaptive"):

@@ -106,7 +106,7 @@ def test_an_ablation_of_a_file_resumes(cli, texts, file, key):
 
 
 def test_another_built_in_config_is_another_run_but_leaving_one_out_is_not(cli, texts):
-    keys = [*TINY, "trainer.max_steps=1", "input.ngram_rows=9", "encoder.projection=8", "head.copy_window=2"]
+    keys = [*TINY, "trainer.max_steps=1", "encoder.projection=8", "head.copy_window=2"]
     cli("fit", "--config", "wt103_hsm", *keys)
     assert "head.name: hsm -> softmax" in cli("fit", "--config", "wt103_softmax", *keys, status=2).err
     for source in (["--config", "wt103_hsm"], []):

@@ -105,7 +105,7 @@ class WandbLogger(Logger):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self._config = config
-        self._folder = Path(config.run.dir).expanduser()
+        self._folder = Path(config.run.dir).expanduser().absolute()  # W&B's service may be in another directory
         self._mode = wandb_mode(config.wandb.mode) if ranks.place().rank == 0 else "disabled"
         self._run: Any = None
         self._run_id: str | None = None

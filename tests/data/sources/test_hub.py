@@ -8,7 +8,6 @@ from toy import ROOT, assert_same_run, metrics, run_process, toy_text
 
 CONFIG = ["--config", ROOT / "configs/wt103_hsm.yaml"]
 SMALL = ["data.batch_size=4", "data.seq_len=8", "encoder.dim=16", "encoder.projection=8", "wandb.mode=disabled"]
-SMALL += ["input.ngram_rows=999"]
 SPLITS = {"train": toy_text(500), "validation": "\n = Title = \n\n" + toy_text(30, 1), "test": "a0 b0\n\nc0 nowhere\n"}
 
 

@@ -48,7 +48,7 @@ def test_fused_kernel_matches_plain_torch_at_uneven_sizes(seed, monkeypatch):
 
 @pytest.mark.parametrize("arity", [2, 9])
 def test_fused_result_does_not_depend_on_threads(arity):
-    head = random_head("hsm", 2000, 24, arity=arity)
+    head = random_head("hsm", 2000, 24, tree="huffman", arity=arity)  # a wide root goes to BLAS, whose sums may differ
     results = []
     hidden = torch.randn(500, 24, requires_grad=True)
     target = torch.randint(2000, (500,))

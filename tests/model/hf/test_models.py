@@ -108,7 +108,7 @@ def test_the_architecture_alone_trains_on_any_vocabulary(cli, keys):
     assert cli("eval", "run", "--json").json["ppl"] == metrics("run", "val/ppl")[60] < 40
     exported = cli("export", "run", "--format", "transformers", "--out", "served", status=2 * ("head.name=hsm" in keys))
     if exported.status:
-        assert "head.name=hsm has no form" in exported.err and "importance, softmax" in exported.err
+        assert "head.name=hsm prevents it" in exported.err and "importance, softmax" in exported.err
     else:
         assert json.loads(Path("served/config.json").read_text())["vocab_size"] == len(open_model("run").vocabulary)
 

@@ -126,7 +126,7 @@ def test_trees_depend_on_the_seed_and_not_on_threads(kind):
         return build_tree(HsmOptions(tree=kind), checked_corpus(np.bincount(tokens), tokens, seed=seed)).parent.tolist()
 
     assert parent(0, 1) == parent(0, 3)
-    assert (parent(0, 1) != parent(1, 1)) == (kind == "random" or kind.startswith("learned"))
+    assert (parent(0, 1) != parent(1, 1)) == (kind in ("random", "auto") or kind.startswith("learned"))
 
 
 def test_wider_trees_read_more_rows_and_large_vocabularies_stay_sparse():

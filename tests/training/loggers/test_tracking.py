@@ -42,7 +42,7 @@ def values(items):
 def test_sweep_trial_reaches_wandb_whole_under_one_id(texts):
     env = os.environ | {"WANDB_SWEEP_ID": "sweep", "WANDB_RUN_ID": "trial"}
     settings = ["wandb.mode=auto", "wandb.group=heads", "wandb.tags=[toy]", "trainer.val_every_steps=5"]
-    settings += ["--optim.clip=None", "--head.fused=True", "--optim.lr=3e-02"]
+    settings += ["--optim.clip=None", "--head.fused=True", "--head.tree=huffman", "--optim.lr=3e-02"]
     for more in (["trainer.max_steps=5"], ["trainer.max_steps=10", "wandb.artifact=true"]):
         result = run_process("fit", *TINY, *settings, *more, env=env)
         assert result.returncode == 0, result.stderr
