@@ -21,5 +21,5 @@ optim:
   decay: linear
   hold: 0.2
 trainer:
-  precision: bf16-mixed
+  precision: auto
   max_epochs: 10

@@ -1,0 +1,1 @@
+"""Pretraining a transformer on text8, against nanochat's model and optimizer."""

@@ -1,0 +1,31 @@
+# A transformer that exports as Qwen3, in a third of the peer's time. The race names its text.
+data:
+  batch_size: 32
+  seq_len: 128
+vocab:
+  learn: bpe
+  max_size: 32768
+encoder:
+  name: transformer
+  dim: 128
+  layers: 4
+  heads: 4
+head:
+  name: importance
+  tie: true
+  negatives: 512
+  replacement: false
+optim:
+  name: muon
+  lr: 8e-3
+  muon_lr: 0.02
+  beta1: 0.8
+  beta2: 0.99
+  weight_decay: 0.02
+  warmup_steps: 20
+  decay: linear
+  hold: 0.35
+trainer:
+  precision: auto
+  compile: true
+  max_steps: 3000
