@@ -47,6 +47,8 @@ def isolated(tmp_path, monkeypatch):
     yield
     torch.set_num_threads(threads)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if wandb := sys.modules.get("wandb"):
+        wandb.teardown()  # or later tests would inherit its settings and its service
 
 
 @dataclass

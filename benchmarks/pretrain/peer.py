@@ -19,6 +19,7 @@ from lmtrain.encoders.transformer import _attend
 from lmtrain.runtime.arithmetic import has_fast_bf16
 
 _SCORED_WINDOWS = 16  # at once
+_DECAY = (0.35, 1)  # as shares of the run
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Settings:
     heads: int = 2
     seq_len: int = 256
     batch_size: int = 16
-    steps: int = 3750
+    seconds: float = 1200  # the schedules follow the clock, so that they end on time on any processor
     matrix_lr: float = 0.01
     embedding_lr: float = 0.3
     unembedding_lr: float = 0.004
@@ -56,18 +57,19 @@ def train(model: Any, text: Text, settings: Settings, clock: StepClock) -> None:
         settings.unembedding_lr, settings.embedding_lr, settings.matrix_lr, settings.weight_decay, settings.scalar_lr
     )
     compiled = torch.compile(model, dynamic=False)
-    last = settings.steps
-    decay_start = 0.35 * last
-    for step, batch in zip(range(last), _batches(text, settings), strict=False):
+    for step, batch in enumerate(_batches(text, settings)):
+        progress = clock.seconds / settings.seconds
+        if progress >= 1:
+            return
         clock.on_train_batch_start()
         compiled(batch[:, :-1].contiguous(), batch[:, 1:].contiguous()).backward()
-        rate = min((step + 1) / 40, np.interp(step, [decay_start, last], [1, 0.05]))
-        momentum = 0.85 + 0.12 * step / 400 if step < 400 else np.interp(step, [decay_start, last], [0.97, 0.9])
+        rate = min((step + 1) / 40, np.interp(progress, _DECAY, [1, 0.05]))
+        momentum = 0.85 + 0.12 * step / 400 if step < 400 else np.interp(progress, _DECAY, [0.97, 0.9])
         for group in optimizer.param_groups:
             group["lr"] = group["initial_lr"] * rate
             if group["kind"] == "muon":
                 group["momentum"] = momentum
-                group["weight_decay"] = settings.weight_decay * (1 + math.cos(math.pi * step / last)) / 2
+                group["weight_decay"] = settings.weight_decay * (1 + math.cos(math.pi * progress)) / 2
         optimizer.step()
         model.zero_grad()
         clock.on_train_batch_end()

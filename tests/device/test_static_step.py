@@ -178,7 +178,8 @@ def test_a_class_trees_step_on_real_text_moves_at_most_800_mb(corpora):
 
 def test_gpus_shard_the_tables_that_would_cost_them_more_replicated():
     def placement(*overrides, on_gpus=True):
-        trainer = placed(load_config("wt103_hsm", ["trainer.devices=8", *overrides]), ZIPF, on_gpus).trainer
+        keys = ["trainer.devices=8", "input.name=features", "head.tie=false", *overrides]
+        trainer = placed(load_config("wt103_hsm", keys), ZIPF, on_gpus).trainer
         return trainer.shard_embeddings, trainer.shard_head
 
     replicated, sharded = costs(np.full(10**6, 1e-6), 100, 2048, 8)  # hardly a word repeats
@@ -192,3 +193,5 @@ def test_gpus_shard_the_tables_that_would_cost_them_more_replicated():
         assert placement("data.batch_size=1024", *overrides) == (False, False)
     assert placement("data.batch_size=1024", "trainer.devices=2", on_gpus=False) == (False, False)
     assert placement() == (True, True)
+    assert placement("data.batch_size=1024", "head.tie=true") == (True, True)
+    assert placement("data.batch_size=8", "head.tie=true") == (False, False)

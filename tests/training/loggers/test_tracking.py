@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import wandb
 import yaml
 from lightning.pytorch import Callback
 from numba.core.compiler_lock import global_compiler_lock
@@ -64,9 +63,7 @@ def test_sweep_trial_reaches_wandb_whole_under_one_id(texts):
     assert "model.safetensors" in {entry.path for entry in artifact.manifest.contents}
 
 
-def test_only_a_copy_gets_a_new_wandb_run_and_that_has_the_whole_history(fit, monkeypatch, request):
-    request.addfinalizer(wandb.teardown)  # or later tests would inherit its settings and its service
-
+def test_only_a_copy_gets_a_new_wandb_run_and_that_has_the_whole_history(fit, monkeypatch):
     def id_after(folder, steps):
         fit("wandb.mode=offline", f"run.dir={folder}", f"trainer.max_steps={steps}")
         return Path(folder, "wandb-id").read_text()

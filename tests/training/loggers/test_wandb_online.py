@@ -130,7 +130,7 @@ def test_offline_parts_sync_into_one_run_and_a_preempted_part_says_so(server, mo
     config = read_request(None, [*TINY, "wandb.mode=offline", "trainer.max_steps=20"])
     for _ in range(3):
         fit_config(config, [LambdaCallback(on_train_batch_end=interrupt)])
-    wandb.teardown()  # or this process would keep the test's settings
+    wandb.teardown()  # waits until the last part is written
     parts = sorted(Path("run/wandb").glob("offline-run-*"))
     assert len(parts) == 3
     for batch in (parts[:1], parts[1:]):

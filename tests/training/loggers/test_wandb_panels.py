@@ -24,7 +24,6 @@ def server(monkeypatch):
     monkeypatch.delenv("WANDB_MODE")
     folders = {f"WANDB_{name}_DIR": Path(name).resolve() for name in ("CONFIG", "DATA", "CACHE")}
     variables = {"WANDB_BASE_URL": stand_in.url, "WANDB_API_KEY": KEY, "NETRC": Path("netrc").resolve()}
-    wandb.teardown()  # it reads the variables once
     for name, value in (folders | variables).items():
         monkeypatch.setenv(name, str(value))
     yield stand_in

@@ -25,8 +25,7 @@ def start(monkeypatch):
         logger.finish()
         return settings
 
-    yield started
-    wandb.teardown()
+    return started
 
 
 def labels(settings):

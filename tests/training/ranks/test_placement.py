@@ -14,9 +14,9 @@ def shards_head(world, *keys):
 
 @pytest.mark.parametrize(("world", "expected"), [(1, False), (2, False), (6, False), (16, True)])
 def test_cpus_shard_a_tree_only_among_many_ranks(world, expected):
-    assert shards_head(world) == expected
+    assert shards_head(world, "head.tie=false") == expected
 
 
 def test_float32_rows_cost_a_replicated_table_more():
-    assert not shards_head(6)
-    assert shards_head(6, "trainer.precision=32-true")
+    assert not shards_head(6, "head.tie=false")
+    assert shards_head(6, "head.tie=false", "trainer.precision=32-true")
