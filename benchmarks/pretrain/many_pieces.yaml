@@ -1,13 +1,11 @@
 # The exportable transformer over XLM-RoBERTa's 250,002 pieces, for comparing its head with the full softmax.
 extends: exportable.yaml
 data:
-  batch_size: 8
+  batch_size: 16
 vocab:
   learn: null
   max_size: null
   tokenizer: FacebookAI/xlm-roberta-base
-optim:
-  muon_lr: 0.01
 trainer:
   compile: false
-  max_steps: 500
+  max_steps: 300
