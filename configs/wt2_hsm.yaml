@@ -42,5 +42,5 @@ optim:
   hold: 0.2
 trainer:
   precision: auto
-  max_epochs: 21
+  max_epochs: 26
   max_time: 3480

@@ -86,7 +86,7 @@ class Plan:
         size = self.size
         shapes = f"--vocab {size.words} --dim {size.dim} --tokens {size.batch_tokens} --seconds {size.seconds}"
         bench = f"bench heads {shapes} --bf16"
-        trees = "hsm hsm:tree=learned_classes"
+        trees = "hsm:tree=huffman hsm:tree=learned_classes"
         return [
             _lmtrain(f"{bench} --skip-full --heads {trees} importance nce adaptive"),
             _lmtrain(f"{bench} --heads softmax"),

@@ -33,7 +33,7 @@ _TOKENS = 20
 _TOLERANCE = 1e-3
 _TOLERANCE_OF_16_BITS = 0.05
 _HEADS: dict[str, tuple[str, dict[str, Any]]] = {
-    "binary tree": ("hsm", {}),
+    "binary tree": ("hsm", {"tree": "huffman"}),
     "class tree": ("hsm", {"tree": "frequency_classes", "maxent_order": 3}),
     "softmax": ("softmax", {}),
 }
