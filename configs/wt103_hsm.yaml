@@ -1,6 +1,7 @@
 # WikiText-103 from the Hub, 267,735 words, with a hierarchical softmax. Sized for a GPU.
 # It aims at the test perplexity of 40.8 that Grave et al. (2017) gave for an LSTM with a cache, and has never been
-# trained on this text. Its settings were chosen on five passes over text8, with a narrower model.
+# trained on this text. It is tied and has no hashed bigrams because a narrower model did better so in five passes
+# over text8.
 data:
   dataset: Salesforce/wikitext
   name: wikitext-103-v1
