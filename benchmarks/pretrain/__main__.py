@@ -62,7 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("nanochat", type=Path, help="a checkout of github.com/karpathy/nanochat, at commit 92d63d4")
     parser.add_argument("text", type=Path, help="text8's train.txt.gz")
-    parser.add_argument("--entries", nargs="+", choices=ENTRIES, default=ENTRIES)
+    parser.add_argument("--entries", nargs="+", choices=(*ENTRIES, "many_pieces"), default=ENTRIES)
     parser.add_argument("--keys", nargs="+", default=[], metavar="KEY=VALUE", help="for lmtrain's entries")
     parser.add_argument("--peer", type=json.loads, default={}, metavar="JSON", help="changes to peer.Settings")
     parser.add_argument("--folder", type=Path, default=Path("runs/pretrain"), help="a new one, for the texts and runs")
