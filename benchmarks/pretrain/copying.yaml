@@ -39,4 +39,4 @@ optim:
 trainer:
   precision: auto
   compile: true
-  max_steps: 580
+  max_steps: 1600

@@ -1,4 +1,4 @@
-# A transformer that exports as Qwen3, in a third of the peer's time. The race names its text.
+# A transformer that exports as Qwen3, sized for a third of the peer's time. The race names its text.
 data:
   batch_size: 12
   seq_len: 256

@@ -24,12 +24,12 @@ _DECAY = (0.35, 1)  # as shares of the run
 
 @dataclass
 class Settings:
-    pieces: int = 4096
+    pieces: int = 8192
     layers: int = 4
     dim: int = 160
     heads: int = 2
-    seq_len: int = 128
-    batch_size: int = 32
+    seq_len: int = 256
+    batch_size: int = 16
     seconds: float = 1200  # the schedules follow the clock, so that they end on time on any processor
     matrix_lr: float = 0.01
     embedding_lr: float = 0.3
