@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lmtrain.runtime import jit
+from lmtrain.runtime.limits import operator
 
 
 @jit.inner
@@ -34,23 +35,29 @@ def _mask(x: np.ndarray, out: np.ndarray, seed: int, p: float, threads: int) -> 
         _mask_range(x[start:stop], out[start:stop], start, seed, p)
 
 
+@operator("dropout", shapes=lambda x, *_: x.new_empty(x.shape))
+def _masked(x: Tensor, p: float, seed: Tensor) -> Tensor:
+    """Compiled graphs call this too, since their own random numbers would double a small transformer's time."""
+    out = x.new_empty(x.shape, dtype=torch.float32)
+    _mask(jit.array(x.float()).reshape(-1), out.numpy().reshape(-1), int(seed), p, jit.threads())
+    return out.to(x.dtype)
+
+
 class _Dropout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, p: float, seed: int) -> Tensor:
+    def forward(ctx: Any, x: Tensor, p: float, seed: Tensor) -> Tensor:
         ctx.p = p
-        ctx.seed = seed
-        out = x.new_empty(x.shape)
-        _mask(jit.array(x).reshape(-1), out.numpy().reshape(-1), seed, p, jit.threads())
-        return out
+        ctx.save_for_backward(seed)
+        return _masked(x, p, seed)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Dropout.apply(grad, ctx.p, ctx.seed), None, None
+        return _Dropout.apply(grad, ctx.p, *ctx.saved_tensors), None, None
 
 
 def dropout(x: Tensor, p: float, training: bool) -> Tensor:
     if not training or p == 0:
         return x
-    if not jit.runs_compiled(x) or torch.compiler.is_compiling():
+    if not x.is_cpu or x.dtype == torch.float64:
         return F.dropout(x, p)
-    return _Dropout.apply(x, p, int(torch.randint(2**62, ())))
+    return _Dropout.apply(x, p, torch.randint(2**62, ()))

@@ -27,3 +27,26 @@ def test_mask_follows_the_seed_and_not_the_threads():
         results.append(dropout(x, 0.5, True))
     assert torch.equal(*results)
     assert dropout(x, 0.5, False) is x
+
+
+def test_bf16_has_the_mask_of_float32():
+    x = torch.randn(50, 40).bfloat16()
+    results = []
+    for each in (x, x.float()):
+        torch.manual_seed(5)
+        results.append(dropout(each, 0.25, True))
+    assert torch.equal(results[0], results[1].bfloat16())
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_compiled_graph_draws_a_new_mask_for_each_call_and_repeats_it_in_the_gradient(backend):
+    compiled = torch.compile(lambda x: (dropout(x, 0.5, True), dropout(x, 0.5, True)), backend=backend, fullgraph=True)
+    x = torch.ones(400, 500, requires_grad=True)
+    torch.manual_seed(5)
+    first, second = compiled(x)
+    for other in (second, *compiled(x)):
+        assert ((first == 0) & (other == 0)).float().mean().item() == pytest.approx(0.25, abs=0.004)
+    (first + 2 * second).sum().backward()
+    assert torch.equal(x.grad, first + 2 * second)
+    torch.manual_seed(5)
+    assert torch.equal(compiled(x)[0], first)
