@@ -12,6 +12,7 @@ from torch import distributed as dist
 from torch.nn import functional as F
 
 from lmtrain.heads.base import Head
+from lmtrain.heads.kernels import softmax
 from lmtrain.heads.sampled.base import SampledHead, Scores
 from lmtrain.runtime import jit
 from lmtrain.runtime.arithmetic import autocast, autocast_dtype
@@ -31,8 +32,7 @@ class ImportanceSampling(SampledHead):
     compute_loss_and_estimate = Head.compute_loss_and_estimate  # its loss is the estimate
 
     def compute_loss(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
-        is_plain = self._groups(len(target)) == 1 and not self.cap and self.maxent is None
-        if torch.compiler.is_compiling() or not (is_plain and len(target) and jit.runs_triton(hidden)):
+        if not (self._is_one_product(target) and jit.runs_triton(hidden)):
             return super().compute_loss(hidden, target, context)
         from lmtrain.heads.sampled.importance_triton import importance_loss
 
@@ -42,6 +42,22 @@ class ImportanceSampling(SampledHead):
         with autocast(hidden.device, None):
             rows, biases = self.table.lookup(ids, hidden.dtype)
             return importance_loss(hidden, rows, biases, ids, probs[0], self.options.negatives, matmul_dtype)
+
+    def compute_summed_loss(self, hidden: Tensor, target: Tensor, context: Tensor | None) -> Tensor:
+        """Without replacement every target is drawn, with K q = 1, so the loss is a softmax over the drawn rows."""
+        is_compiled = jit.runs_compiled(hidden) and not jit.runs_triton(hidden)
+        if self.options.replacement or not (is_compiled and self._is_one_product(target)):
+            return super().compute_summed_loss(hidden, target, context)
+        (drawn,), (probs,) = self._draw(target[None])
+        rows, biases = self.table.lookup(drawn, hidden.dtype, unique=True)
+        log_expected = (self.options.negatives * probs).log().to(hidden.dtype)
+        return softmax.summed_cross_entropy(hidden, rows, biases - log_expected, torch.searchsorted(drawn, target))
+
+    def _is_one_product(self, target: Tensor) -> bool:
+        """Whether all logits are one matrix product outside a compiled graph, which the fused kernels need."""
+        if torch.compiler.is_compiling() or not len(target):
+            return False
+        return self._groups(len(target)) == 1 and not self.cap and self.maxent is None
 
 
 class DistributedImportance(ImportanceSampling):

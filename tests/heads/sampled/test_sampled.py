@@ -101,3 +101,17 @@ def test_importance_with_every_word_drawn_is_the_full_softmax():
     hidden = torch.randn(9, 6)
     target = torch.randint(50, (9,))
     torch.testing.assert_close(head(hidden, target, reduction="none"), -head.log_prob(hidden, target))
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+@pytest.mark.parametrize("negatives", [1, 8, 200])
+def test_the_softmax_over_distinct_negatives_agrees_with_the_per_token_loss(negatives, sparse):
+    head = random_head("importance", negatives=negatives, replacement=False, sparse=sparse)
+    hidden = torch.randn(24, 6, requires_grad=True)
+    target = torch.randint(50, (24,))
+    found = []
+    for reduction in ("sum", "none"):
+        torch.manual_seed(3)
+        loss = head(hidden, target, reduction=reduction).sum()
+        found.append([loss, *gradients(loss, head, hidden)])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
