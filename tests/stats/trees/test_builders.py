@@ -77,7 +77,31 @@ def test_bigram_counts_across_chunks(monkeypatch):
     assert len(times) == np.count_nonzero(expected)
 
 
-def test_exchange_finds_planted_classes_and_sets_unseen_words_apart():
+def test_neighbour_counts_keep_each_offset_apart():
+    tokens = np.random.default_rng(0).integers(9, size=300)
+    context_ids = np.minimum(np.arange(10), 5)
+    expected = np.zeros((10, 4, 6), int)
+    for place, word in enumerate(tokens):
+        for side, offset in enumerate((-1, 1, -2, 2)):
+            if 0 <= place + offset < len(tokens):
+                expected[word, side, context_ids[tokens[place + offset]]] += 1
+    start, neighbours, times = sequences.count_neighbours(tokens, context_ids, 2)
+    found = np.zeros((10, 24), int)
+    found[np.repeat(np.arange(10), np.diff(start)), neighbours] = times
+    assert np.array_equal(found, expected.reshape(10, 24))
+
+
+def test_in_a_short_text_the_following_word_tells_classes_apart():
+    rng = np.random.default_rng(0)
+    words = rng.integers(3, 23, size=2000)  # each follows 0, and its parity decides the next word
+    tokens = np.stack([np.zeros_like(words), words, 1 + words % 2], 1).ravel()
+    classes = exchange.exchange(tokens, checked_corpus(np.bincount(tokens)), 5, 0, print)[0].classes
+    assert not set(classes[3::2]) & set(classes[4::2])
+
+
+@pytest.mark.parametrize("short_text_tokens", [0, 10**6])
+def test_exchange_finds_planted_classes_and_sets_unseen_words_apart(monkeypatch, short_text_tokens):
+    monkeypatch.setattr(exchange, "_SHORT_TEXT_TOKENS", short_text_tokens)
     corpus = toy_corpus()
     classes = exchange.exchange(corpus.tokens, corpus, 6, 0, print)[0].classes
     assert sorted(map(sorted, groups(corpus))) == sorted(np.flatnonzero(classes == c).tolist() for c in range(7))
@@ -85,6 +109,7 @@ def test_exchange_finds_planted_classes_and_sets_unseen_words_apart():
 
 def test_exchange_ends_where_no_single_move_raises_the_likelihood(monkeypatch):
     monkeypatch.setattr(exchange, "_CONVERGED_GAIN", 0)
+    monkeypatch.setattr(exchange, "_SHORT_TEXT_TOKENS", 0)
     tokens = np.random.default_rng(0).zipf(1.3, 3000) % 80
     classes = exchange.exchange(tokens, checked_corpus(np.bincount(tokens)), 5, 0, print)[0].classes
 
