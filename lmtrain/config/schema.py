@@ -67,8 +67,8 @@ class RunConfig(Options):
 class OptimConfig(Options):
     name: str = option("adam", "muon is Muon on the encoder's matrices, and Adam on the rest", choices=OPTIMIZERS)
     lr: float = option(3e-3, "peak learning rate; 0 also freezes the tables that have their own rates", least=0)
-    embedding_lr_scale: float = option(1.0, "multiplies the rate of the input embeddings", least=0)
-    head_lr_scale: float = option(1.0, "multiplies the rate of the head: tree nodes or output rows", least=0)
+    embedding_lr_scale: float = option(1.0, "multiplies the rate of the input's table, even if it is tied", least=0)
+    head_lr_scale: float = option(1.0, "multiplies the rate of the head's own rows and biases, as in any tree", least=0)
     beta1: float = option(0.9, "decay of Adam's first moment", least=0, below=1)
     beta2: float = option(0.999, "decay of Adam's second moment", least=0, below=1)
     eps: float = option(1e-8, "Adam's epsilon", above=0)

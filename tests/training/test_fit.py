@@ -78,6 +78,15 @@ def test_rates_of_the_head_and_the_embeddings_are_separate(fit):
     assert torch.equal(newest("run").weights["embedding.weight"], first["embedding.weight"])
 
 
+@pytest.mark.parametrize(("head", "rows"), [("softmax", "embedding.weight"), ("hsm", "head.nodes.weight")])
+def test_fit_says_when_the_heads_rate_does_not_reach_its_tied_rows(fit, head, rows):
+    keys = f"head.name={head}", "head.tie=true", "trainer.max_steps=1"
+    assert "embedding_lr_scale" not in fit(*keys, "run.dir=plain").err
+    is_warned = "embedding_lr_scale sets their rate" in fit(*keys, "optim.head_lr_scale=2").err
+    is_unchanged = torch.equal(newest("plain").weights[rows], newest("run").weights[rows])
+    assert is_warned == is_unchanged == (head == "softmax")
+
+
 def test_schedule():
     def schedule(*overrides):
         config = load_config(None, ["optim.warmup_steps=2", "optim.decay=linear", *overrides])

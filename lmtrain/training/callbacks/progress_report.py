@@ -62,6 +62,9 @@ class ProgressReport(ProgressBar):
         where = device.type if trainer.world_size == 1 else f"each of {trainer.world_size} {device.type} ranks"
         say(f"{config.encoder.name} + {config.head.name}{structure}, {size / 1e6:.1f}M parameters on {where}")
         say(describe_arithmetic(str(trainer.precision), device, config.trainer))
+        shares_rows = not set(model.head.parameters()).isdisjoint(model.embedding.parameters())
+        if shares_rows and config.optim.head_lr_scale not in (1, config.optim.embedding_lr_scale):
+            say("warning: the head's rows are the input's, so optim.embedding_lr_scale sets their rate")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LanguageModelModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
