@@ -20,6 +20,8 @@ class TorchAdaptive(Head):
         unigram = corpus.unigram[corpus.by_frequency]
         cutoffs = options.cutoffs or cheapest_cutoffs(unigram, lambda band: 1.0)
         self.peer = nn.AdaptiveLogSoftmaxWithLoss(dim, self.vocab_size, cutoffs, options.shrink or 4, head_bias=True)
+        for layer in (self.peer.head, *self.peer.tail):  # else it fails under a CPU's autocast
+            layer.register_forward_hook(lambda module, inputs, logits: logits.float())
         # Its first softmax can start as the unigram model, as lmtrain's heads do. Its tails have no biases.
         frequent, *clusters = np.split(unigram, cutoffs)
         with torch.no_grad():

@@ -7,6 +7,7 @@ head:
   negatives: 8192
 optim:
   lr: 3e-3
+  embedding_lr_scale: 2  # the rate of the tied rows, as under the tree
 trainer:
   devices: 8
   precision: bf16-mixed

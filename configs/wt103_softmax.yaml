@@ -2,3 +2,5 @@
 extends: wt103_hsm.yaml
 head:
   name: softmax
+optim:
+  embedding_lr_scale: 2  # the rate of the tied rows, as under the tree

@@ -23,3 +23,4 @@ optim:
 trainer:
   precision: auto
   max_epochs: 10
+  val_every_steps: 10200  # only at the end

@@ -136,6 +136,7 @@ class TransformerOptions(WindowedOptions):
     design: str = option(
         "qwen3", "rotary is GPT-2's block with rotary positions, and sinusoidal is Baevski and Auli's", choices=DESIGNS
     )
+    head_biases: bool = option(False, "true keeps the head's biases under qwen3, so the model can't be exported as one")
     rotary_base: float = option(10_000.0, "base of the positions' wavelengths; raise it for a long context", above=1)
     stride: int | None = option(None, "tokens by which the window slides in evaluation; else half of it", least=1)
     checkpointing: bool = option(False, "compute each block again in the backward pass, to save memory")

@@ -29,6 +29,8 @@ def export_obstacle(architecture: Architecture) -> str | None:
         obstacles[f"encoder.name={encoder.name}"] = "transformer or hf"
     if is_own and not encoder.options.is_qwen3:
         obstacles[f"encoder.design={encoder.options.design}"] = "qwen3"
+    if is_own and encoder.options.head_biases:
+        obstacles["encoder.head_biases=true"] = "false"
     if not INPUTS.declares(input_.name, "is_plain_table"):
         obstacles[f"input.name={input_.name}"] = "table"
     if not _head_fits(head.name, is_hf):

@@ -45,6 +45,7 @@ def test_an_export_is_a_stock_qwen3_with_the_same_scores(fit, cli, keys):
     [
         "encoder.name=lstm",
         "encoder.design=rotary",
+        "encoder.head_biases=true",
         "input.name=features",
         "head.name=adaptive",
         "head.copy_window=4",
