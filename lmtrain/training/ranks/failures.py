@@ -107,7 +107,11 @@ class FailureWatch:
             if failure.rank == self._place.rank:
                 print(failure.message, end="", file=sys.stderr, flush=True)
             sys.stdout.flush()
-            deadline = time.monotonic() + _HEARING_SECONDS
-            while self._store.add("heard", 0) < self._place.world and time.monotonic() < deadline:
-                time.sleep(0.05)
+            if self._place.rank == 0:  # any other might find the store gone, and torch would print a C++ trace
+                self._wait_until_all_have_heard()
         os._exit(failure.status)
+
+    def _wait_until_all_have_heard(self) -> None:
+        deadline = time.monotonic() + _HEARING_SECONDS
+        while self._store.add("heard", 0) < self._place.world and time.monotonic() < deadline:
+            time.sleep(0.05)
