@@ -140,7 +140,7 @@ def recipe_for(config: Config, given: Layer, text: TextSize, hardware: Hardware)
         recipe["input"]["classes"] = 0
         recipe["encoder"]["skip"] = False
         recipe["head"]["tie"] = config.head.name in TYING_HEADS and config.input.name in ("table", "features")
-        recipe["optim"]["head_lr_scale"] = 2.0 if config.head.name == "hsm" else 1.0
+        recipe["optim"] |= {"head_lr_scale": 2.0, "embedding_lr_scale": 2.0}  # whichever owns the tied rows
     for section in COMPONENTS:
         known = {spec.name for spec in fields(getattr(config, f"{section}_options"))} | {"tie", *COPYING_KEYS}
         recipe[section] = {key: value for key, value in recipe[section].items() if key in known}

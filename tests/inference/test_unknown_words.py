@@ -53,8 +53,10 @@ def test_junk_ranks_below_prose(names, fit, cli, model):
 def test_unk_is_trained_when_the_vocabulary_keeps_every_word(names, fit, keys):
     fit("trainer.max_epochs=2", *keys)
     assert len(open_model("run").vocabulary) > 500
-    [(_, of_unk)] = lmtrain.load("run").predict("a0 b0", 1, starts_with="<unk>")
-    assert 0.03 < math.exp(of_unk) < 0.2
+    model = lmtrain.load("run")
+    contexts = [" ".join(row.split()[:2]) for row in toy_text(60, 1).splitlines()]
+    of_unk = [math.exp(model.predict(context, 1, starts_with="<unk>")[0][1]) for context in contexts]
+    assert 0.03 < np.mean(of_unk) < 0.15  # three quarters of the names, which are a tenth of the words
     fit("trainer.max_epochs=2", *keys, "vocab.min_count=2", "run.dir=without")
     assert min(metrics("run", "val/ppl").values()) < 1.2 * min(metrics("without", "val/ppl").values())
 

@@ -90,7 +90,7 @@ def test_settings_that_would_do_nothing_are_refused(fit):
             "encoder.weight_drop=0.2",
             "encoder.word_dropout=0.1",
         ],
-        ["optim.name=sgd", "optim.lr=2"],
+        ["optim.name=sgd", "optim.lr=2", "encoder.skip=true"],
         [
             "optim.name=sgd",
             "optim.lr=0.5",
