@@ -116,22 +116,6 @@ def count_bigrams(tokens: np.ndarray, words: int, context_ids: np.ndarray | None
     return found
 
 
-def count_neighbours(tokens: np.ndarray, context_ids: np.ndarray, reach: int) -> Bigrams:
-    """`count_bigrams` for the `reach` words on either side, in a short text. Each offset has its own range of ids."""
-    tokens = tokens[:].astype(np.int64)
-    contexts = context_ids[tokens]
-    sides = []
-    for distance in range(1, reach + 1):
-        sides.append((tokens[distance:], contexts[:-distance]))
-        sides.append((tokens[:-distance], contexts[distance:]))
-    side_width = int(context_ids.max()) + 1
-    width = len(sides) * side_width
-    keys = [words * width + side * side_width + neighbours for side, (words, neighbours) in enumerate(sides)]
-    pairs, times = np.unique(np.concatenate(keys), return_counts=True)
-    start = np.searchsorted(pairs, np.arange(len(context_ids) + 1) * width)
-    return Bigrams(start, (pairs % width).astype(np.int32), times.astype(np.int32))
-
-
 def multipliers() -> Tensor:
     return torch.tensor(_MULTIPLIERS, device="cpu")
 

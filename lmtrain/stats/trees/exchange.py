@@ -4,7 +4,7 @@ Each word in turn moves to the class that most raises the likelihood of P(class 
 
     Σ_{v,c} N(v,c) log N(v,c) - Σ_c N(c) log N(c),   where N(v,c) counts v followed by a word of class c.
 
-A short text has too few bigrams to place a rare word, so there v also ranges over the words near it on both sides.
+In a short text, v also ranges over other contexts of the word, which `contexts` counts.
 
 A block of words chooses in parallel against the same counts, by an approximation that vectorises. Each then moves if
 that raises the exact likelihood. Blocks grow as words get rarer, since a rare word barely changes the counts. They
@@ -20,12 +20,9 @@ from numba import prange
 
 from lmtrain.runtime import jit
 from lmtrain.stats.corpus import WordCounts
-from lmtrain.stats.sequences import Bigrams, count_bigrams, count_neighbours
+from lmtrain.stats.sequences import Bigrams
+from lmtrain.stats.trees.contexts import count_contexts
 
-_MOST_CELLS = 1 << 26  # of N(v,c). Previous words too rare to fit share its last row
-_SHORT_TEXT_TOKENS = 1 << 22  # at three times this length, more neighbours gained nothing
-_REACH = 2  # neighbours on each side, in a short text
-_NEIGHBOUR_WORDS = 4000  # rarer neighbours share a row of N(v,c)
 _MAX_PASSES = 12
 _CONVERGED_GAIN = 0.003  # clustering stops once a pass gains no more than this, in nats a token
 _LARGEST_BLOCK = 1024
@@ -139,18 +136,12 @@ def _choose(words: np.ndarray, bigrams: Bigrams, state: Clustering, gains: np.nd
             choices[i] = _best_class(words[i], bigrams, state, gains[thread])
 
 
-def _count_contexts(tokens: np.ndarray, counts: WordCounts, classes: int) -> Bigrams:
-    if len(tokens) <= _SHORT_TEXT_TOKENS:
-        return count_neighbours(tokens, np.minimum(counts.ranks, _NEIGHBOUR_WORDS - 1), _REACH)
-    return count_bigrams(tokens, len(counts.counts), np.minimum(counts.ranks, _MOST_CELLS // classes - 1))
-
-
 def exchange(
     tokens: np.ndarray, counts: WordCounts, count: int, seed: int, report: Callable[[str], None]
 ) -> tuple[Clustering, Bigrams]:
     """Clusters the words into `count` classes. Words that never occur in the text go in one extra class."""
     words = len(counts.counts)
-    bigrams = _count_contexts(tokens, counts, count)
+    bigrams = count_contexts(tokens, counts, count)
     word_counts = np.diff(np.concatenate([[0], np.cumsum(bigrams.times, dtype=np.int64)])[bigrams.start])
     seen = np.argsort(-word_counts, kind="stable")[: np.count_nonzero(word_counts)]
     classes = np.full(words, count)

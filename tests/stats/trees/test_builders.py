@@ -8,7 +8,7 @@ from toy import shuffled_counts, toy_text
 from lmtrain.config.components import TREES, HsmOptions
 from lmtrain.stats import sequences
 from lmtrain.stats.corpus import checked_corpus
-from lmtrain.stats.trees import counted, exchange
+from lmtrain.stats.trees import contexts, counted, exchange
 from lmtrain.stats.trees.build import build_tree
 from lmtrain.stats.trees.tree import Tree
 from lmtrain.stats.trees.vectors import bisect
@@ -85,7 +85,7 @@ def test_neighbour_counts_keep_each_offset_apart():
         for side, offset in enumerate((-1, 1, -2, 2)):
             if 0 <= place + offset < len(tokens):
                 expected[word, side, context_ids[tokens[place + offset]]] += 1
-    start, neighbours, times = sequences.count_neighbours(tokens, context_ids, 2)
+    start, neighbours, times = contexts.tally(contexts.neighbours(tokens, context_ids), 10)
     found = np.zeros((10, 24), int)
     found[np.repeat(np.arange(10), np.diff(start)), neighbours] = times
     assert np.array_equal(found, expected.reshape(10, 24))
@@ -99,9 +99,27 @@ def test_in_a_short_text_the_following_word_tells_classes_apart():
     assert not set(classes[3::2]) & set(classes[4::2])
 
 
+def test_spelling_tells_rare_words_apart_whose_neighbours_are_the_same():
+    words = ["the", *(form.format(stem) for form in ("a{}ing", "a{}ous", "A{}ing") for stem in range(20)), ""]
+    rare = np.tile(np.arange(1, 61), 3)
+    tokens = np.stack([rare * 0, rare * 0, rare, rare * 0], 1).ravel()
+    corpus = checked_corpus(np.bincount(tokens, minlength=62), tokens, words)
+    classes = exchange.exchange(tokens, corpus, 4, 0, print)[0].classes
+    assert [len(set(group)) for group in classes[1:61].reshape(3, 20)] == [1, 1, 1]
+    assert len(set(classes)) == 5  # those three, "the", and the word that the text lacks
+
+
+def test_endings_past_the_limit_share_a_context(monkeypatch):
+    monkeypatch.setattr(contexts, "_MOST_ENDINGS", 10)
+    monkeypatch.setattr(contexts, "_NEIGHBOUR_WORDS", 5)
+    tokens = np.arange(500)
+    corpus = checked_corpus(np.ones(500), tokens, [chr(0x4E00 + word) for word in tokens])
+    assert contexts.count_contexts(tokens, corpus, 4).previous.max() == 4 * 5 + 3 * 10 - 1
+
+
 @pytest.mark.parametrize("short_text_tokens", [0, 10**6])
 def test_exchange_finds_planted_classes_and_sets_unseen_words_apart(monkeypatch, short_text_tokens):
-    monkeypatch.setattr(exchange, "_SHORT_TEXT_TOKENS", short_text_tokens)
+    monkeypatch.setattr(contexts, "_SHORT_TEXT_TOKENS", short_text_tokens)
     corpus = toy_corpus()
     classes = exchange.exchange(corpus.tokens, corpus, 6, 0, print)[0].classes
     assert sorted(map(sorted, groups(corpus))) == sorted(np.flatnonzero(classes == c).tolist() for c in range(7))
@@ -109,7 +127,7 @@ def test_exchange_finds_planted_classes_and_sets_unseen_words_apart(monkeypatch,
 
 def test_exchange_ends_where_no_single_move_raises_the_likelihood(monkeypatch):
     monkeypatch.setattr(exchange, "_CONVERGED_GAIN", 0)
-    monkeypatch.setattr(exchange, "_SHORT_TEXT_TOKENS", 0)
+    monkeypatch.setattr(contexts, "_SHORT_TEXT_TOKENS", 0)
     tokens = np.random.default_rng(0).zipf(1.3, 3000) % 80
     classes = exchange.exchange(tokens, checked_corpus(np.bincount(tokens)), 5, 0, print)[0].classes
 
