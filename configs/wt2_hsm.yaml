@@ -22,7 +22,7 @@ head:
   name: hsm
   tie: true
   tree: learned_classes
-  tree_width: 1.3
+  tree_width: 2
   maxent_order: 3
   maxent_size: 8e6
   copy_window: 4096
@@ -30,7 +30,7 @@ head:
 optim:
   lr: 5e-3
   embedding_lr_scale: 0.6
-  head_lr_scale: 2
+  head_lr_scale: 4
   maxent_lr: 1.5e-3  # low, since these features memorise the text over many passes
   beta1: 0
   beta2: 0.99
@@ -44,3 +44,4 @@ trainer:
   precision: auto
   max_epochs: 26
   max_time: 3480
+  val_every_steps: 2720  # four passes

@@ -18,7 +18,7 @@ PROFILERS = ("simple", "advanced", "pytorch")
 _DURATION = re.compile(r"(\d{1,6}:){0,3}\d{1,9}(\.\d+)?")
 COMPONENTS = {"input": INPUTS, "encoder": ENCODERS, "head": HEADS}
 #: Keys of the `head` section that suit any head, and so are kept when `head.name` changes.
-COPYING_KEYS = ("copy_window", "copy_matches")
+COPYING_KEYS = ("copy_window", "copy_matches", "copy_keys")
 #: These heads tie with the same inputs, so `head.tie` is kept when one of them replaces another.
 TYING_HEADS = ("hsm", "softmax", "importance", "distributed_importance", "nce", "negative_sampling", "ranking")
 OPTIMIZERS = ("adam", "muon", "sgd")
@@ -191,6 +191,7 @@ class HeadChoice(Options):
     tie: bool = option(False, "let the input and the head share their rows")
     copy_window: int = option(0, "how many earlier tokens can be copied; 0 for none", least=0, below=8193)
     copy_matches: int = option(0, "favour copying what followed the last 1 to N tokens before", least=0, below=9)
+    copy_keys: str = option("cache", "how copying makes its keys; states are half as wide", choices=("cache", "states"))
 
 
 class Component(NamedTuple):
@@ -210,6 +211,7 @@ class Architecture(NamedTuple):
     shard_head: bool
     copy_window: int = 0
     copy_matches: int = 0
+    copy_keys: str = "cache"
 
 
 @dataclass
@@ -250,6 +252,7 @@ class Config:
             bool(self.trainer.shard_head),
             self.head.copy_window,
             self.head.copy_matches,
+            self.head.copy_keys,
         )
 
     @property

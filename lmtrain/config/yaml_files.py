@@ -95,6 +95,9 @@ def without_retired_keys(layer: Layer) -> Layer:
 def with_earlier_defaults(layer: Layer) -> Layer:
     """A stored config that lacks a key is older than the key, and means the only behaviour that there was."""
     layer = layer | {"data": {"documents": False} | layer.get("data", {})}
+    head = layer.get("head", {})
+    if str(head.get("copy_window", 0)) != "0":
+        layer |= {"head": {"copy_keys": "states"} | head}
     encoder = layer.get("encoder", {})
     return layer | {"encoder": {"design": "rotary"} | encoder} if encoder.get("name") == "transformer" else layer
 

@@ -25,5 +25,6 @@ def flops_per_token(model: LanguageModel, data: DataConfig) -> int:
 
 
 def _copying_multiply_adds(pointer: Pointer) -> int:
-    """The projection, and one query against the window's keys. Copying has no values to sum."""
-    return pointer.projection.weight.numel() + pointer.size * pointer.width
+    """The projections, and one query against the window's keys. Copying has no values to sum."""
+    projections = sum(param.numel() for param in pointer.parameters() if param.dim() == 2)
+    return projections + pointer.size * pointer.width

@@ -13,7 +13,8 @@ from lmtrain.encoders.base import Encoder, State
 from lmtrain.heads.base import Head
 from lmtrain.heads.tree.tied import PathSums
 from lmtrain.inputs.base import Input
-from lmtrain.model.copying.pointer import Pointer, Window
+from lmtrain.model.copying.attention import Window
+from lmtrain.model.copying.pointer import POINTERS
 from lmtrain.model.copying.positions import WindowPositions
 from lmtrain.model.exportable import fold_biases
 from lmtrain.model.positions import Positions
@@ -85,7 +86,8 @@ class LanguageModel(nn.Module):
         fold_biases(architecture, self.head)
         self.document_end = corpus.document_end
         size = architecture.copy_window
-        self.pointer = Pointer(self.encoder.dim, size, architecture.copy_matches) if size else None
+        pointer_class = POINTERS[architecture.copy_keys]
+        self.pointer = pointer_class(self.encoder.dim, size, architecture.copy_matches) if size else None
 
     @property
     def context_size(self) -> int:
@@ -154,15 +156,18 @@ class LanguageModel(nn.Module):
         before = state[:pointer_start]
         copied = state[pointer_start:encoder_start]
         state = state[encoder_start:]
-        embedded = encoder.drop_words(self.embedding(inputs, *before), inputs)
+        embedded = self.embedding(inputs, *before)
+        dropped = encoder.drop(encoder.drop_words(embedded, inputs))
         document_end = self.document_end if self.training else None
         if document_end is not None and encoder.separates_documents:
-            hidden, state = encoder(encoder.drop(embedded), state, document_positions(inputs, document_end))
+            hidden, state = encoder(dropped, state, document_positions(inputs, document_end))
         else:
-            hidden, state = encoder(encoder.drop(embedded), state)
-        hidden = encoder.drop(hidden)
+            hidden, state = encoder(dropped, state)
+        encoded, hidden = hidden, encoder.drop(hidden)
         if self.pointer:
-            window, copied = self.pointer(hidden, inputs[:, : hidden.shape[1]], copied, document_end)
+            steps = hidden.shape[1]
+            read = hidden if self.pointer.reads_dropout else encoded
+            window, copied = self.pointer(read, embedded[:, :steps], inputs[:, :steps], copied, document_end)
         if history:
             recent = inputs if inputs.shape[1] >= history else torch.cat([*before, inputs], 1)
             before = (recent[:, -history:],)

@@ -13,9 +13,9 @@ from triton.compiler import ASTSource
 from lmtrain.heads.sampled.importance_triton import sampled_errors, sampled_gradients, sampled_losses
 from lmtrain.heads.tree.loss_triton import constants, score_paths, sum_paths, sum_rows
 from lmtrain.inputs.features_triton import hash_ngrams
-from lmtrain.model.copying import pointer_triton
-from lmtrain.model.copying.pointer import Pointer
-from lmtrain.model.copying.pointer_triton import attend, sum_keys
+from lmtrain.model.copying import attention_triton
+from lmtrain.model.copying.attention_triton import attend, sum_keys
+from lmtrain.model.copying.pointer import CachePointer
 from lmtrain.sparse.adam_triton import square_rows, update_rows
 from lmtrain.sparse.rows_triton import add_runs, fill_requests, take_rows, tile
 
@@ -40,7 +40,7 @@ OWN_TYPES = {
 }
 FULL, EXACT = constants(512, torch.bfloat16), constants(512, torch.float32)
 TINY = constants(1, torch.float16) | {"tokens": 1, "columns": 1}  # Triton makes a 1 a constant
-KEYS = [pointer_triton.constants(Pointer(dim, 1, 0).width) for dim in (512, 520, 4096)]
+KEYS = [attention_triton.constants(CachePointer(dim, 1, 0).width) for dim in (256, 260, 4096)]
 RUNNING = {"MATCHES": 3, "HAS_REACH": False}
 CASES = [
     (90, score_paths, FULL | {"HAS_EXTRA": False}),
@@ -71,9 +71,11 @@ CASES = [
     (
         80,
         attend,
-        pointer_triton.constants(16) | RUNNING | {"MATCHES": 0, "IS_BACKWARD": True, "steps": 1, "past": 1, "size": 1},
+        attention_triton.constants(16)
+        | RUNNING
+        | {"MATCHES": 0, "IS_BACKWARD": True, "steps": 1, "past": 1, "size": 1},
     ),
-    (80, sum_keys, pointer_triton.constants(16) | {"steps": 1, "size": 1}),
+    (80, sum_keys, attention_triton.constants(16) | {"steps": 1, "size": 1}),
 ]
 WIDE_CASES = [
     case

@@ -41,6 +41,7 @@ CASES = {
         "head.copy_matches=3",
         "encoder.skip=true",
     ],
+    "state-keys": ["head.copy_window=5", "head.copy_matches=2", "head.copy_keys=states"],
     "tied-tree": ["head.tie=true", "head.tree=huffman"],
     "tied-features": [*FEATURES, "head.tie=true"],
     "one-node": ["head.tree=balanced", "head.arity=50", "encoder.name=gru", "encoder.layers=2"],

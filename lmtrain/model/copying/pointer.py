@@ -1,12 +1,11 @@
-"""The pointer-sentinel mixture (Merity, Xiong, Bradbury and Socher, 2016), and its attention in plain torch.
+"""The queries and keys of copying. The key of the input x_j is the sum of two parts.
 
-    p(i) = g · p_head(i) + Σ_{j: x_j = i} a_j
-    (a, g) = softmax(q · k_j + b_distance + Σ_{m ≤ match(j)} c_m, sentinel)
+    cache:    k_j = α U x_j / rms(x_j) + β q_{j-1} / |q_{j-1}|,   where q_j = Q h_j
+    states:   k_j = U h_j + V h_{j-1}
 
-j runs over the last W inputs x. The key k_j is made from the states after and before x_j. The first lets a query ask
-for a kind of word. The second lets it ask what followed a state like its own, as a neural cache does (Grave, Joulin
-and Usunier, 2017). match(j) counts how many of the words before x_j are also the latest words, and the state gives
-each length its gain c_m. Narrow keys can't tell rare words apart, and so would miss most repeated names and phrases.
+The first part lets a query ask for a kind of word. The second lets it ask what followed a state like its own, as a
+neural cache does (Grave, Joulin and Usunier, 2017). Keys from earlier batches get no gradient, so V learns only from
+the nearest few. A cache's keys reuse Q, which learns from the whole window.
 """
 
 from typing import NamedTuple
@@ -15,124 +14,51 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lmtrain.heads.arguments import IGNORE_INDEX
+from lmtrain.model.copying.attention import Window
 from lmtrain.runtime.arithmetic import autocast
 from lmtrain.stats.sequences import document_positions
 
-_OUTSIDE = -1e30  # finite, so that a window without the target still has finite gradients
-_BLOCK = 512  # positions that are scored at once, so that memory is linear in the length
-
-
-_NARROWEST_KEY, _WIDEST_KEY = 16, 128  # an eighth of the model's width, between these
 SENTINEL = 5.0  # with the starting biases, it leaves copying a fifth of the mass or so
+WORD_GAIN = 0.06  # α. It is small so that U, which also learns from the nearest keys alone, moves slowly
+CACHE_GAIN = 6.0  # β
+EPSILON = 1e-8
+_NARROWEST_KEY, _WIDEST_KEY = 16, 128
 _MATCH_GAIN = 1.5  # at the start, for each matching word
 _NEAR = 16  # the starting attention falls as 1 / (_NEAR + distance)
 
 
-class Window(NamedTuple):
-    """The inputs of attention for T positions after P earlier ones. Each attends over the last W, itself included."""
-
+class Projections(NamedTuple):
     queries: Tensor  # [B, T, K]
-    sentinel: Tensor  # [B, T] the logit of not copying
-    keys: Tensor  # [B, T, K]
-    all_keys: Tensor  # [B, P + T, K] with P < W, and without a gradient
-    ids: Tensor  # [B, P + T] the word that each position holds
-    by_distance: Tensor  # [W] biases, the farthest first
-    by_match: Tensor  # [B, T, M] what a place gains if at least 1, 2, .. M words before it are the latest words
-    reach: Tensor | None = None  # [B, T] among packed documents, how many places back each position's own goes
-
-    def last(self) -> "Window":
-        """The window of the last position alone."""
-        size = len(self.by_distance)
-        own = (part[:, -1:] for part in (self.queries, self.sentinel, self.keys))
-        held = self.all_keys[:, -size:], self.ids[:, -size:]
-        reach = None if self.reach is None else self.reach[:, -1:]
-        return Window(*own, *held, self.by_distance, self.by_match[:, -1:], reach)  # type: ignore[call-arg]
-
-
-def log_attention(window: Window) -> Tensor:
-    """[B, T, W + 1] over each position's window, the farthest first, and then its sentinel."""
-    places = _places(window)
-    steps = window.keys.shape[1]
-    keys = torch.cat([window.all_keys[:, :-steps], window.keys], 1)
-    past = keys.shape[1] - steps
-    bands = []
-    for start in range(0, steps, _BLOCK):
-        block = slice(start, start + _BLOCK)
-        first = max(0, past + start + 1 - len(window.by_distance))
-        scores = window.queries[:, block] @ keys[:, first : past + block.stop].mT
-        bands.append(scores.gather(2, (places[block] - first).clamp(min=0).expand(len(scores), -1, -1)))
-    is_outside = places < (0 if window.reach is None else places[:, -1:] - window.reach[..., None])
-    band = _with_match_gains(torch.cat(bands, 1) + window.by_distance, window, is_outside)
-    band = band.masked_fill(is_outside, _OUTSIDE)
-    return torch.cat([band, window.sentinel[..., None]], 2).log_softmax(2)
-
-
-def _with_match_gains(band: Tensor, window: Window, is_outside: Tensor) -> Tensor:
-    """Adds the gain c_m for each matching length m. A match must lie wholly inside the window."""
-    if not window.by_match.shape[2]:
-        return band
-    held = window_ids(window).masked_fill(is_outside, -1)
-    matches = torch.ones_like(band, dtype=torch.bool)
-    for length, gain in zip(range(1, band.shape[2]), window.by_match.unbind(2), strict=False):
-        matches = matches & F.pad(held[..., :-length] == held[..., -length, None], (length, 0))
-        band = band + matches * gain[..., None]
-    return band
-
-
-def window_ids(window: Window) -> Tensor:
-    """[B, T, W] the words in each position's window. Places before the text get no attention."""
-    size = len(window.by_distance)
-    return F.pad(window.ids, (size - 1, 0)).unfold(1, size, 1)[:, -window.keys.shape[1] :]
-
-
-def mixed(attention: Tensor, holds_word: Tensor, from_head: Tensor) -> Tensor:
-    """A token's log-probability under the mixture. `holds_word` marks where the window has that token."""
-    parts = attention[..., :-1].masked_fill(~holds_word, _OUTSIDE), (attention[..., -1] + from_head)[..., None]
-    return torch.cat(parts, -1).logsumexp(-1)
-
-
-def reference_loss(window: Window, target: Tensor, from_head: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the summed loss, and [B, T] the head's share of each target's probability."""
-    attention = log_attention(window)
-    counted = target != IGNORE_INDEX
-    log_prob = mixed(attention, window_ids(window) == target[..., None], from_head)
-    return -(log_prob * counted).sum(), (attention[..., -1] + from_head - log_prob).detach().exp() * counted
-
-
-def _places(window: Window) -> Tensor:
-    """[T, W] the indices of each position's window among the P + T keys. Negative ones come before the text."""
-    _, length = window.ids.shape
-    steps = window.keys.shape[1]
-    device = window.keys.device
-    last = torch.arange(length - steps, length, device=device)
-    return last[:, None] + torch.arange(1 - len(window.by_distance), 1, device=device)
+    own: Tensor  # [B, T, K] what a position adds to its own key
+    following: Tensor  # [B, T, K] what it adds to the next key
+    sentinel: Tensor  # [B, T, 1]
+    by_match: Tensor  # [B, T, M]
 
 
 class Pointer(nn.Module):
+    """Makes each position's `Window`. A subclass says how the keys are made."""
+
     #: The state holds the latest keys, their ids, and what the last hidden state adds to the next key.
     state_size = 3
+    narrowing: int  # the model's width over the keys'
+    vectors: int  # of the keys' width, that are projected from a state
+    reads_dropout: bool  # whether it gets the states after their dropout, whose noise then stays in the window's keys
 
     def __init__(self, dim: int, size: int, matches: int) -> None:
         super().__init__()
         self.size = size
         self.matches = matches
-        self.width = min(max(dim // 8, _NARROWEST_KEY), _WIDEST_KEY)
-        self.projection = nn.Linear(dim, 3 * self.width + 1 + matches)
-        nn.init.constant_(self.projection.bias[3 * self.width + 1 :], _MATCH_GAIN)
+        self.width = min(max(dim // self.narrowing, _NARROWEST_KEY), _WIDEST_KEY)
+        self.parts = [*[self.width] * self.vectors, 1, matches]
+        self.projection = nn.Linear(dim, sum(self.parts))
+        nn.init.constant_(self.projection.bias[sum(self.parts) - matches :], _MATCH_GAIN)
         self.by_distance = nn.Parameter(-torch.log1p(torch.arange(size).flip(0) / _NEAR))
 
     def forward(
-        self, hidden: Tensor, ids: Tensor, state: tuple[Tensor, ...], document_end: int | None = None
+        self, hidden: Tensor, embedded: Tensor, ids: Tensor, state: tuple[Tensor, ...], document_end: int | None = None
     ) -> tuple[Window, tuple[Tensor, ...]]:
         """For the states [B, T, dim] that follow `ids` [B, T]. Nothing is copied from before a `document_end`."""
-        dtype = self.by_distance.dtype
-        if hidden.is_cpu:
-            projected = self.projection(hidden).to(dtype)
-        else:  # on a GPU, autocast's copies would take longer than this small product
-            with autocast(hidden.device, None):
-                projected = self.projection(hidden.to(dtype))
-        queries, own, following, sentinel, by_match = projected.split([*[self.width] * 3, 1, self.matches], 2)
+        queries, own, following, sentinel, by_match = self._project(hidden, embedded)
         past_keys, past_ids, before = state or (own[:, :0].detach(), ids[:, :0], torch.zeros_like(own[:, :1]))
         before = torch.cat([before, following[:, :-1]], 1)
         ids = torch.cat([past_ids, ids], 1)
@@ -146,3 +72,44 @@ class Pointer(nn.Module):
         window = Window(queries, sentinel.squeeze(2) + SENTINEL, keys, all_keys, ids, self.by_distance, by_match, reach)
         first = max(0, ids.shape[1] - (self.size - 1))
         return window, (all_keys[:, first:], ids[:, first:], following[:, -1:])
+
+    def _project(self, hidden: Tensor, embedded: Tensor) -> Projections:
+        raise NotImplementedError
+
+
+class CachePointer(Pointer):
+    narrowing = 4
+    vectors = 1
+    reads_dropout = False
+
+    def __init__(self, dim: int, size: int, matches: int) -> None:
+        super().__init__(dim, size, matches)
+        self.word_keys = nn.Linear(dim, self.width, bias=False)
+
+    def _project(self, hidden: Tensor, embedded: Tensor) -> Projections:
+        queries, sentinel, by_match = _linear(self.projection, hidden).split(self.parts, 2)
+        words = F.rms_norm(embedded.to(queries.dtype), embedded.shape[2:], eps=EPSILON)
+        own = WORD_GAIN * _linear(self.word_keys, words)
+        following = CACHE_GAIN * self.width**-0.5 * F.rms_norm(queries, (self.width,), eps=EPSILON)
+        return Projections(queries, own, following, sentinel, by_match)
+
+
+class StatePointer(Pointer):
+    narrowing = 8
+    vectors = 3
+    reads_dropout = True
+
+    def _project(self, hidden: Tensor, embedded: Tensor) -> Projections:
+        return Projections(*_linear(self.projection, hidden).split(self.parts, 2))
+
+
+POINTERS = {"cache": CachePointer, "states": StatePointer}
+
+
+def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    """The result has the weights' type."""
+    dtype = layer.weight.dtype
+    if x.is_cpu:
+        return layer(x).to(dtype)
+    with autocast(x.device, None):  # on a GPU, autocast's copies would take longer than this small product
+        return layer(x.to(dtype))

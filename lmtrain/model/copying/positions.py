@@ -9,8 +9,8 @@ from torch import Tensor
 from lmtrain.heads.arguments import IGNORE_INDEX
 from lmtrain.heads.base import Head, ranks_of
 from lmtrain.heads.kernels.softmax import chunk_elements
-from lmtrain.model.copying.pointer import Window, log_attention, mixed, reference_loss, window_ids
-from lmtrain.model.copying.pointer_cpu import fused_log_prob, fused_loss
+from lmtrain.model.copying.attention import Window, log_attention, mixed, reference_loss, window_ids
+from lmtrain.model.copying.attention_cpu import fused_log_prob, fused_loss
 from lmtrain.model.positions import Positions
 from lmtrain.runtime import jit
 from lmtrain.runtime.arithmetic import autocast
@@ -114,7 +114,7 @@ class WindowPositions(CopyingPositions):
         """
         losses, from_head = self.head.losses_and_estimates(self.hidden, target, self.context)
         if jit.runs_triton(self._window.queries, from_head):
-            from lmtrain.model.copying.pointer_triton import copy_loss
+            from lmtrain.model.copying.attention_triton import copy_loss
 
             return copy_loss(self._window, target, losses, from_head)
         with autocast(target.device, None):

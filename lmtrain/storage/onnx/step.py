@@ -17,7 +17,7 @@ from lmtrain.encoders.transformer import EMBEDDING_SCALE, FIRST_SINUSOID
 from lmtrain.inputs.adaptive import AdaptiveInput
 from lmtrain.inputs.base import Input
 from lmtrain.inputs.features import FeaturesInput
-from lmtrain.model.copying.pointer import SENTINEL, Pointer
+from lmtrain.model.copying.pointer import CACHE_GAIN, EPSILON, SENTINEL, WORD_GAIN, CachePointer, Pointer
 from lmtrain.model.language_model import LanguageModel
 from lmtrain.stats.sequences import multipliers
 from lmtrain.storage.onnx.graph import FLOAT, INT, Graph, Shape, Value, Weights
@@ -46,7 +46,8 @@ class StepGraph:
         hidden = ENCODER_FORMS[model.encoder.onnx_form or ""](self, model.encoder, embedded)
         self._result("hidden", hidden, model.encoder.dim)
         if model.pointer:
-            self._result("attention", _attention(self, model.pointer, hidden, history), model.pointer.size + 1)
+            attention = _attention(self, model.pointer, hidden, embedded, history)
+            self._result("attention", attention, model.pointer.size + 1)
 
     def old(self, name: str, part: StateTensor) -> Value:
         """Declares a tensor of the state as an input of the graph."""
@@ -186,11 +187,16 @@ def _transformer(step: StepGraph, encoder: Any, x: Value) -> Value:
     return _normed(last, encoder.norm) if is_rotary else last
 
 
-def _attention(step: StepGraph, pointer: Pointer, hidden: Value, history: Value) -> Value:
+def _attention(step: StepGraph, pointer: Pointer, hidden: Value, embedded: Value, history: Value) -> Value:
     width = pointer.width
     projected = _linear(hidden, pointer.projection)
-    query, own, following = projected.split(3, width)
-    sentinel, *gains = projected.cut(1, 3 * width).split(1 + pointer.matches, 1)
+    if isinstance(pointer, CachePointer):
+        query = projected.cut(1, 0, width)
+        own = _linear(_over_rms(embedded, EPSILON), pointer.word_keys) * WORD_GAIN
+        following = _over_rms(query, EPSILON) * (CACHE_GAIN * width**-0.5)
+    else:
+        query, own, following = projected.split(3, width)
+    sentinel, *gains = projected.cut(1, pointer.vectors * width).split(1 + pointer.matches, 1)
     before = step.old("next_key", StateTensor(FLOAT, [width]))
     step.new("next_key", following)
     keys = step.carried("copy_keys", StateTensor(FLOAT, [pointer.size, width]), lambda old: _shifted(old, own + before))
@@ -240,5 +246,9 @@ def _linear(x: Value, layer: nn.Linear) -> Value:
 
 def _normed(x: Value, norm: nn.LayerNorm | nn.RMSNorm) -> Value:
     if isinstance(norm, nn.RMSNorm):
-        return x.op("Div", ((x * x).op("ReduceMean", [-1]) + norm.eps).op("Sqrt")) * norm.weight
+        return _over_rms(x, norm.eps) * norm.weight
     return x.op("LayerNormalization", norm.weight, norm.bias, epsilon=norm.eps)
+
+
+def _over_rms(x: Value, epsilon: float | None) -> Value:
+    return x.op("Div", ((x * x).op("ReduceMean", [-1]) + epsilon).op("Sqrt"))

@@ -8,8 +8,9 @@ from toy import OWN_ENCODERS, metrics, random_model
 
 import lmtrain
 from lmtrain.heads import head_names
-from lmtrain.model.copying.pointer import Window, log_attention, reference_loss
-from lmtrain.model.copying.pointer_cpu import fused_loss
+from lmtrain.model.copying.attention import Window, log_attention, reference_loss
+from lmtrain.model.copying.attention_cpu import fused_loss
+from lmtrain.model.copying.pointer import CachePointer
 from lmtrain.stats.sequences import document_positions
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4, "check_dtype": False}
@@ -47,6 +48,25 @@ def test_a_place_gains_for_each_word_before_it_that_is_among_the_latest():
     assert (weights / weights[-1]).tolist() == pytest.approx([1, 2, 1, 1, 6, 1, 2, 1, 1, 1])
 
 
+def test_a_cache_key_is_its_word_and_the_direction_of_the_query_before_it():
+    pointer, (hidden, embedded) = CachePointer(8, 5, 0), torch.randn(2, 1, 4, 8)
+    window, _ = pointer(hidden, embedded, torch.zeros(1, 4).long(), ())
+    words = 0.06 * pointer.word_keys(embedded / embedded.square().mean(2, keepdim=True).sqrt())
+    directions = window.queries / window.queries.norm(dim=2, keepdim=True)
+    torch.testing.assert_close(window.keys[:, 0], words[:, 0])
+    torch.testing.assert_close(window.keys[:, 1:], words[:, 1:] + 6 * directions[:, :-1])
+
+
+def test_dropout_of_the_last_state_leaves_the_window_alone():
+    model = random_model("head.copy_window=6", "encoder.name=cbow", "encoder.dropout=0.5")
+    model.encoder.drop_words = lambda embedded, _: 0 * embedded  # so that only the last dropout could add noise
+    model.encoder.register_forward_hook(lambda _, __, result: (result[0] + 1, result[1]))
+    ids = torch.randint(12, (2, 9))
+    first, second = read(model, ids)[0], read(model, ids)[0]
+    assert not torch.equal(first.hidden, second.hidden)
+    assert torch.equal(first.attention, second.attention)
+
+
 @pytest.mark.parametrize(("steps", "past", "size"), [(1, 0, 1), (5, 0, 20), (7, 19, 20), (150, 3, 10), (130, 99, 100)])
 @pytest.mark.parametrize(("threads", "has_documents"), [(1, False), (2, False), (2, True)])
 def test_kernel_matches_the_reference_in_values_and_gradients(steps, past, size, threads, has_documents):
@@ -63,7 +83,7 @@ def test_kernel_matches_the_reference_in_values_and_gradients(steps, past, size,
 
 def test_triton_matches_the_reference_among_short_documents(device):
     pytest.importorskip("triton")
-    from lmtrain.model.copying.pointer_triton import copy_loss
+    from lmtrain.model.copying.attention_triton import copy_loss
 
     window, leaves = random_window(20, 9, 10)
     window = window._replace(reach=document_positions(window.ids, eos=2)[:, 9:])
@@ -148,7 +168,7 @@ def test_state_makes_pieces_equal_the_whole(encoder):
 def test_blocks_of_positions_give_the_attention_of_the_whole(monkeypatch):
     window, _ = random_window(40, 6, 9)
     whole = log_attention(window)
-    monkeypatch.setattr("lmtrain.model.copying.pointer._BLOCK", 7)
+    monkeypatch.setattr("lmtrain.model.copying.attention._BLOCK", 7)
     torch.testing.assert_close(log_attention(window), whole)
 
 

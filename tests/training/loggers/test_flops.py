@@ -71,7 +71,8 @@ def test_transformer_with_the_full_softmax_agrees_with_torch_but_for_masked_atte
         ("encoder.name=lstm encoder.layers=1 encoder.dim=32 encoder.projection=16", 4 * 32 * (DIM + 32) + 32 * DIM),
         ("encoder.name=gru encoder.layers=1", 3 * DIM * (DIM + DIM)),
         ("encoder.name=feedforward encoder.layers=1 encoder.window=3", 3 * DIM * DIM),
-        ("encoder.name=cbow head.copy_window=10 head.copy_matches=2", DIM * (3 * 16 + 1 + 2) + 10 * 16),
+        ("encoder.name=cbow head.copy_window=10 head.copy_matches=2", DIM * (2 * 16 + 1 + 2) + 10 * 16),
+        ("encoder.name=cbow head.copy_window=10 head.copy_keys=states", DIM * (3 * 16 + 1) + 10 * 16),
         ("encoder.name=cbow input.name=adaptive input.cutoffs=[2] input.shrink=2", DIM * (3 / 4 * 16 + 1 / 4 * 8)),
     ],
 )

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lmtrain.model.copying.pointer import Window
+from lmtrain.model.copying.attention import Window
 from lmtrain.runtime.limits import first_order
 
 _TILE = tl.constexpr(16)

@@ -13,7 +13,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from lmtrain.model.copying.pointer import Window
+from lmtrain.model.copying.attention import Window
 from lmtrain.runtime import jit
 from lmtrain.runtime.limits import first_order
 from lmtrain.runtime.tiles import matmul, transpose
