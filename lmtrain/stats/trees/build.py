@@ -18,7 +18,7 @@ from lmtrain.stats.trees.vectors import bigram_features, bisect, file_features
 
 _FLAT_CLASS_WORDS = 20_000
 _MOST_CLASSES = 256  # every token reads all classes, which beyond this costs more than the rest of the step
-_LEARNING_VERSION = 4  # in cache keys: raise it when a learner's result changes
+_LEARNING_VERSION = 5  # in cache keys: raise it when a learner's result changes
 
 
 def class_shape(words: int, width: float) -> tuple[int, int]:

@@ -42,11 +42,11 @@ def neighbours(tokens: np.ndarray, context_ids: np.ndarray) -> Iterator[Pairs]:
 
 def _spellings(tokens: np.ndarray, words: Sequence[str]) -> Iterator[Pairs]:
     weights = np.minimum(np.bincount(tokens, minlength=len(words)), _SPELLING_WEIGHT)
-    repeated = np.repeat(np.arange(len(words)), weights)
-    for endings in zip(*map(_endings, words), strict=True):
+    seen = np.flatnonzero(weights)
+    for endings in zip(*(_endings(words[word]) for word in seen), strict=True):
         ids: dict[Hashable, int] = {}
-        ending_ids = np.array([ids.setdefault(ending, len(ids)) for ending in endings])
-        yield repeated, np.minimum(ending_ids[repeated], _MOST_ENDINGS - 1)
+        ending_ids = np.minimum([ids.setdefault(ending, len(ids)) for ending in endings], _MOST_ENDINGS - 1)
+        yield seen.repeat(weights[seen]), ending_ids.repeat(weights[seen])
 
 
 def _endings(word: str) -> tuple[Hashable, ...]:

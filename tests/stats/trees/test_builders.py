@@ -109,6 +109,12 @@ def test_spelling_tells_rare_words_apart_whose_neighbours_are_the_same():
     assert len(set(classes)) == 5  # those three, "the", and the word that the text lacks
 
 
+def test_words_that_the_text_lacks_take_no_context():
+    tokens, words = np.arange(400, 420), [chr(0x4E00 + word) for word in range(420)]
+    for _, endings in contexts._spellings(tokens, words):
+        assert endings.tolist() == list(range(20))
+
+
 def test_endings_past_the_limit_share_a_context(monkeypatch):
     monkeypatch.setattr(contexts, "_MOST_ENDINGS", 10)
     monkeypatch.setattr(contexts, "_NEIGHBOUR_WORDS", 5)
