@@ -13,6 +13,7 @@ encoder:
 head:
   tree_width: 0.5
   copy_window: 64
+  copy_keys: states
   copy_matches: 2
 optim:
   lr: 0.02

@@ -13,6 +13,7 @@ encoder:
 head:
   maxent_size: 6e7
   copy_window: 2048
+  copy_keys: states
 optim:
   lr: 4e-3
   embedding_lr_scale: 1.2

@@ -12,6 +12,7 @@ head:
   tree_width: 0.5
   maxent_size: 3e7
   copy_window: 1024
+  copy_keys: states
 optim:
   lr: 0.012
   embedding_lr_scale: 0.5

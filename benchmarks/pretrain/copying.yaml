@@ -22,6 +22,7 @@ head:
   maxent_order: 3
   maxent_size: 3e7
   copy_window: 1024
+  copy_keys: states
   copy_matches: 3
 optim:
   name: muon

@@ -45,14 +45,13 @@ _BY_BYTES = {
     1e4: _Sizes(64, 8, 32, 10, 0.8, 7, 0.018, 1e6, 5e-4, 64, 1024, 8),
     2e5: _Sizes(96, 24, 32, 6, 0.8, 5, 0.024, 3.5e6, 1e-3, 64, 768, 5),
     5e6: _Sizes(160, 64, 32, 3.7, 0.89, 5, 0.024, 1.8e7, 1e-3, 128, 2048, 5),
-    7e7: _Sizes(256, 128, 32, 1, 1, 3, 0.025, 1e8, 3e-3, 128, 2048, 3),
+    7e7: _Sizes(256, 128, 32, 1, 1, 3, 0.025, 5.5e7, 3e-3, 128, 2048, 3),
     1e9: _Sizes(384, 128, 32, 1, 1, 3, 0.025, 2.7e8, 3e-3, 128, 2048, 3),
 }
 _WINDOW_STEP = 256
 _LEAST_BF16_WIDTH = 128  # below this, a CPU gains too little from bf16
 _MOST_BYTES_PER_TOKEN = 6  # as in prose. Long ids and padding give a model no more to learn
-_TOKENS_PER_NGRAM_ROW = 16
-_TIED_TOKENS_PER_NGRAM_ROW = 64
+_TOKENS_PER_NGRAM_ROW = 64
 _FEWEST_TIED_WORDS = 16_000  # with fewer, each word is seen often enough to learn two rows
 _MOST_BYTES_FOR_ONE_CHECKPOINT = 1e8  # such a run takes minutes, so a spare checkpoint isn't worth its room
 _FEWEST_NGRAM_ROWS = 1000
@@ -97,8 +96,7 @@ def recipe_for(config: Config, given: Layer, text: TextSize, hardware: Hardware)
     most_hashed = _HASHED_TABLE_SHARE * hardware.memory / _BYTES_PER_WEIGHT
     # Tying pays where many words are rare and the text is read several times. An earlier model keeps its own design.
     suits_tying = text.vocabulary >= _FEWEST_TIED_WORDS and round(sizes.passes) > 1 and not config.run.init_from
-    tokens_per_row = _TIED_TOKENS_PER_NGRAM_ROW if suits_tying else _TOKENS_PER_NGRAM_ROW
-    ngram_rows = min(text.tokens / tokens_per_row, min(_MOST_NGRAM_WEIGHTS, most_hashed) / dim)
+    ngram_rows = min(text.tokens / _TOKENS_PER_NGRAM_ROW, min(_MOST_NGRAM_WEIGHTS, most_hashed) / dim)
     is_two_sided = getattr(config.encoder_options, "two_sided", False)  # copying would show it its target
     adapting_scale = min(1, math.sqrt(text.tokens / _FULL_RATE_TOKENS)) if config.run.init_from else 1
     rate = min(0.012, 0.1 / math.sqrt(dim)) / (3 if has_window else 1)
