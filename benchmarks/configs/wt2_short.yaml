@@ -16,3 +16,4 @@ optim:
   hold: 0.3
 trainer:
   max_epochs: 5
+  max_time: 570
