@@ -43,7 +43,7 @@ def neighbours(tokens: np.ndarray, context_ids: np.ndarray) -> Iterator[Pairs]:
 def _spellings(tokens: np.ndarray, words: Sequence[str]) -> Iterator[Pairs]:
     weights = np.minimum(np.bincount(tokens, minlength=len(words)), _SPELLING_WEIGHT)
     seen = np.flatnonzero(weights)
-    for endings in zip(*(_endings(words[word]) for word in seen), strict=True):
+    for endings in zip(*(_endings(words[word]) for word in seen.tolist()), strict=True):
         ids: dict[Hashable, int] = {}
         ending_ids = np.minimum([ids.setdefault(ending, len(ids)) for ending in endings], _MOST_ENDINGS - 1)
         yield seen.repeat(weights[seen]), ending_ids.repeat(weights[seen])
