@@ -18,6 +18,7 @@ head:
   tree: learned_classes
   copy_window: 1024
   copy_matches: 3
+  copy_keys: states  # a cache's keys take more launches on a GPU, and haven't been tried at this size
 optim:
   lr: 2e-3
   head_lr_scale: 2
